@@ -6,7 +6,7 @@ import time
 from raybootd.agent.head import Head
 from raybootd.agent.rays import Rays
 from raybootd.agent.voter import Voter
-from raybootd.core.run import Facts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
+from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
 from raybootd.host import limits
 from raybootd.rayctl import environment
 
@@ -80,7 +80,7 @@ class Command:
             await keeper.sweep(NAME)
             await keeper.changed.until(lambda: not any(map(keeper.running, COPIERS)), LAST_OUTPUT)
 
-    def _facts(self) -> Facts:
+    def _facts(self) -> ClusterFacts:
         node, head, roster, election = self._node, self._head, self._head.roster, self._voter.election
         child, session, own = (
             node.keeper.children.get(NAME),
@@ -92,7 +92,7 @@ class Command:
         # With --on-missing, a host that was given up may yet be replaced.
         short = roster.hopeless() and not node.plan.settings.on_missing
         called = self.run.phase == "roll call"
-        return Facts(
+        return ClusterFacts(
             ready=len(roster.ready),
             progress=head.progress,
             session=self._session_id(session.id if session else ""),

@@ -9,7 +9,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.agent.node import Node
-from raybootd.core.messages import ClusterState, Find, Join, Lead, Outcome, Place, Placed, Session, Sighting
+from raybootd.core.messages import (
+    Assignment,
+    ClusterState,
+    Find,
+    Join,
+    JoinReply,
+    Leader,
+    Outcome,
+    Session,
+    Sighting,
+)
 from raybootd.core.roster import Effect, Limits, Member, Noted, Roster, Unregister
 from raybootd.core.run import Run
 from raybootd.core.verdict import Verdict
@@ -41,7 +51,7 @@ class Memory(Struct):
 class Notice(Struct, frozen=True):
     """The part of every member's place that is the same for all."""
 
-    lead: Lead
+    lead: Leader
     state: ClusterState = "forming"
     session: Session | None = None
     run: str = ""
@@ -51,7 +61,7 @@ class Notice(Struct, frozen=True):
 
 
 class Head:
-    def __init__(self, node: Node, client: Client, lead: Lead, memory: Memory) -> None:
+    def __init__(self, node: Node, client: Client, lead: Leader, memory: Memory) -> None:
         self.node, self._client, self.memory = node, client, memory
         plan = node.plan
         limits = Limits(
@@ -80,13 +90,13 @@ class Head:
         """False for the moment after a new agent has taken over, in which the members find their way back."""
         return len(self.roster.members) >= self.memory.members or time.monotonic() > self._returning_until
 
-    async def join(self, join: Join) -> Placed:
+    async def join(self, join: Join) -> JoinReply:
         report = join.report
         known = self.roster.members.get(self.roster.rank_for(report))
         stranger = known is None or known.report.incarnation != report.incarnation
         run = self.memory.run
         if run and report.run not in ("", run.id):
-            return Placed(
+            return JoinReply(
                 refusal=f"{self.node.name} has begun another run; the outcome of this one is unknown"
             )
         if (
@@ -95,13 +105,13 @@ class Head:
             and not report.run
             and report.incarnation != self.node.incarnation
         ):
-            return Placed()  # it is here for the next run
+            return JoinReply()  # it is here for the next run
         if refusal := self.roster.mismatch(report) or (stranger and await self._duplicate(join)) or "":
             if self.roster.refusals.get(report.hostname) != refusal:
                 self.node.journal.say(f"refused: {refusal}", "warning")
                 self.roster.refusals[report.hostname] = refusal
                 self.stirred.set()
-            return Placed(refusal=refusal)
+            return JoinReply(refusal=refusal)
         before = known and known.report
         member, effects = self.roster.report(report)
         self.roster.poll_opened(member)
@@ -136,7 +146,7 @@ class Head:
                     return f"{claim}, but {rival.name} ({rival.report.address}) has it; give each node its own rank and name"
         return ""
 
-    async def _hold(self, member: Member, join: Join) -> Placed:
+    async def _hold(self, member: Member, join: Join) -> JoinReply:
         # Spread out, so that members who joined together do not all return together for ever.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(join.hold * (1 - member.rank % 97 / 300)):
@@ -148,11 +158,11 @@ class Head:
                 return placed
         return self._placed(member)
 
-    def _placed(self, member: Member) -> Placed:
+    def _placed(self, member: Member) -> JoinReply:
         if self.deposed or member.refusal:
-            return Placed(refusal=member.refusal, number="none")
+            return JoinReply(refusal=member.refusal, number="none")
         notice = self.notice
-        place = Place(
+        place = Assignment(
             notice.lead,
             member.rank,
             member.name,
@@ -169,7 +179,7 @@ class Head:
             outcome=notice.outcome,
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
-        return Placed(place, f"{hash((place, live)):x}", self.progress)
+        return JoinReply(place, f"{hash((place, live)):x}", self.progress)
 
     def apply(self, effects: list[Effect]) -> None:
         """Carry out the roster's effects, and wake the members whom its changes concern."""

@@ -124,7 +124,7 @@ class Table:
         for _ in range(REACH_TRIES):
             if (
                 reached := await probes.connect(report.address, report.raylet_port, REACH_TIMEOUT)
-                is Probe.MUTE
+                is Probe.ACCEPTS_BUT_NO_REPLY
             ):
                 break
             await asyncio.sleep(PROBE_PERIOD)

@@ -2,13 +2,13 @@
 
 import asyncio
 
-from raybootd.core.messages import Fault, Lead
+from raybootd.core.messages import Fault, Leader
 from raybootd.core.silence import PROBE_PERIOD, HeadWatch, Probe
 from raybootd.net import probes
 from raybootd.rayctl.rpc import Rpc
 
 
-async def until_gone(head: Lead, watch: HeadWatch) -> Fault:
+async def until_gone(head: Leader, watch: HeadWatch) -> Fault:
     """Returns once the head counts as gone. The caller cancels this when it hears from the head's agent."""
     while not watch.verdict:
         agent, gcs, _ = await asyncio.gather(
@@ -23,8 +23,8 @@ async def until_gone(head: Lead, watch: HeadWatch) -> Fault:
     )
 
 
-async def _gcs(head: Lead) -> Probe:
+async def _gcs(head: Leader) -> Probe:
     found = await probes.connect(head.address, head.gcs_port)
-    if found is Probe.MUTE and await Rpc(head.address, head.gcs_port).healthy(PROBE_PERIOD):
+    if found is Probe.ACCEPTS_BUT_NO_REPLY and await Rpc(head.address, head.gcs_port).healthy(PROBE_PERIOD):
         return Probe.ANSWERED
     return found

@@ -12,7 +12,7 @@ from raybootd.agent.directory import Directory
 from raybootd.agent.node import Node
 from raybootd.config.plan import DEFAULT_PORT
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import Fault, Find, Join, Lead, Outcome, Placed, Sighting
+from raybootd.core.messages import Fault, Find, Join, JoinReply, Leader, Outcome, Sighting
 from raybootd.core.silence import HeadWatch
 from raybootd.core.units import show_duration
 from raybootd.errors import UNAVAILABLE, RaybootdError
@@ -31,10 +31,10 @@ PATIENCE = 3
 
 class Membership:
     def __init__(
-        self, node: Node, directory: Directory, join_self: Callable[[Join], Awaitable[Placed]]
+        self, node: Node, directory: Directory, join_self: Callable[[Join], Awaitable[JoinReply]]
     ) -> None:
         self._node, self._directory, self._join_self = node, directory, join_self
-        self.lead: Lead | None = node.place.lead if node.place else None
+        self.lead: Leader | None = node.place.lead if node.place else None
         self.said_goodbye = False
         self._seen = ""
         self._lost_touch = time.monotonic() if node.place else node.started
@@ -55,7 +55,7 @@ class Membership:
                 if rank != self._node.rank:
                     tasks.create_task(self._ask_voter(rank))
 
-    def suggest(self, head: Lead | None, first_hand: bool) -> None:
+    def suggest(self, head: Leader | None, first_hand: bool) -> None:
         """A member stays with a head that answers. Hearsay of an older one counts only once this one is gone."""
         if head is None or self._node.in_touch or head == self.lead:
             return
@@ -63,7 +63,7 @@ class Membership:
             self.lead = head
             self._node.changed()
 
-    def lead_self(self, lead: Lead) -> None:
+    def lead_self(self, lead: Leader) -> None:
         if lead != self.lead:
             self.lead = lead
             self._node.changed()
@@ -91,7 +91,7 @@ class Membership:
             if placed is not None and not self._take(lead, join, placed):
                 await self._pause(lead)
 
-    async def _join(self, lead: Lead, join: Join) -> Placed:
+    async def _join(self, lead: Leader, join: Join) -> JoinReply:
         if join.report.fault:
             fault, noticed = self._node.faults[0]
             aged = replace(fault, lag=fault.lag + time.monotonic() - noticed)
@@ -99,16 +99,16 @@ class Membership:
         if lead.incarnation == self._node.incarnation:
             return await self._join_self(join)
         client = self._directory.client
-        return await client.call(lead.address, lead.port, "/v1/join", join, Placed, join.hold + 15)
+        return await client.call(lead.address, lead.port, "/v1/join", join, JoinReply, join.hold + 15)
 
-    async def _pause(self, lead: Lead) -> None:
+    async def _pause(self, lead: Leader) -> None:
         await self._node.changed.until(lambda: self.lead != lead, self._retry_delay())
 
     def _retry_delay(self) -> float:
         """Longer in a large cluster, so that its retries do not swamp a voter that is starting."""
         return max(RETRY, self._node.plan.crowd / 1000) * random.uniform(0.5, 1.0)
 
-    def _take(self, lead: Lead, join: Join, placed: Placed) -> bool:
+    def _take(self, lead: Leader, join: Join, placed: JoinReply) -> bool:
         node = self._node
         if placed.refusal:
             node.end(Outcome(UNAVAILABLE, placed.refusal))
@@ -169,7 +169,7 @@ class Membership:
                     node.end(Outcome(UNAVAILABLE, text, self._head_gone))
                 await node.changed.until(lambda: node.in_touch, 1.0)
 
-    async def _witnessed(self, head: Lead) -> bool:
+    async def _witnessed(self, head: Leader) -> bool:
         """Whether it is the head that is cut off, and not this node."""
         plan = self._node.plan
         listed = min(max(len(plan.peers), plan.voters), WITNESSES + 2)

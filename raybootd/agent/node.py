@@ -15,7 +15,7 @@ from raybootd.agent.keeper_link import KeeperLink
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
 from raybootd.core.hostlist import join_port
-from raybootd.core.messages import Fault, Outcome, Phase, Place, Report
+from raybootd.core.messages import Assignment, Fault, Outcome, Phase, Report
 from raybootd.errors import UNAVAILABLE
 from raybootd.host import addresses, folders
 from raybootd.net import relay
@@ -54,7 +54,7 @@ class Node:
         self.logs.mkdir(parents=True, exist_ok=True)
         self.temp = Path(keeper.recall("temp", str, "") or folders.temp_folder(self.folder, os.environ))
         keeper.remember("temp", str(self.temp))
-        self.place: Place | None = keeper.recall("place", Place | None, None)
+        self.place: Assignment | None = keeper.recall("place", Assignment | None, None)
         self.journal = Journal(
             self.logs, self.place.name if self.place else self.hostname, plan.settings.log_format
         )

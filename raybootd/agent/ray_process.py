@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from raybootd.agent.node import Node
 from raybootd.core.messages import Fault
-from raybootd.core.silence import MUTE_LIMIT
+from raybootd.core.silence import FROZEN_AFTER
 from raybootd.core.units import show_exit, signal_name
 from raybootd.host import addresses, gpus, limits, ports
 from raybootd.keeper import tree
@@ -157,7 +157,7 @@ class RayProcess:
         log = logs.log_of(process, self.progress.logs)
         if not status and logs.mentions_sigterm(log):
             status = -signal.SIGTERM
-        if self._frozen[process] >= MUTE_LIMIT:
+        if self._frozen[process] >= FROZEN_AFTER:
             return self._frozen_fault(process)
         how = "ended" if status is None else show_exit(status)
         return self._fault(process, f"{logs.spoken(process)} {how}", status, log)
@@ -221,11 +221,11 @@ class RayProcess:
         mute = {name for name, healthy in zip(asked, answers, strict=True) if not healthy}
         self._frozen = Counter({name: self._frozen[name] + int(EXAM_PERIOD) for name in stopped | mute})
         for name in sorted(stopped | mute, key=lambda name: name != GCS):
-            if self._frozen[name] >= MUTE_LIMIT and (
+            if self._frozen[name] >= FROZEN_AFTER and (
                 name in OPTIONAL or (name == GCS and launch.kind == "bare head")
             ):
                 os.kill(pids[name], signal.SIGKILL)  # the starter reports it, and starts it again
-            elif self._frozen[name] >= MUTE_LIMIT or (
+            elif self._frozen[name] >= FROZEN_AFTER or (
                 not patient and name in stopped and name not in OPTIONAL
             ):
                 return self._frozen_fault(name)

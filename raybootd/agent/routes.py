@@ -13,17 +13,17 @@ from raybootd.agent.node import Node
 from raybootd.agent.voter import Voter
 from raybootd.core.messages import (
     Answer,
-    Ask,
     Find,
     Join,
-    Lead,
+    JoinReply,
+    Leader,
     NodeStatus,
     Order,
-    Placed,
     Sighting,
     Status,
     Target,
-    View,
+    VoterReply,
+    VoterRequest,
 )
 from raybootd.errors import RaybootdError
 from raybootd.net.client import Client
@@ -59,7 +59,7 @@ class Routes:
         server.open("/targets", self._service_discovery)
         server.signed("POST", "/v1/find", Find, self._find)
         server.hangs_up.add("/v1/find")
-        server.signed("POST", "/v1/vote", Ask, self._vote)
+        server.signed("POST", "/v1/vote", VoterRequest, self._vote)
         server.signed("POST", "/v1/join", Join, self.join)
         server.signed("GET", "/v1/status", Order, self._status)
         server.signed("POST", "/v1/status", Order, self._status)
@@ -97,7 +97,7 @@ class Routes:
             self._targets = time.monotonic(), msgspec.json.encode(found)
         return 200, "application/json", self._targets[1]
 
-    def _head(self) -> Lead | None:
+    def _head(self) -> Leader | None:
         if self._parts.voter:
             return self._parts.voter.election.head
         return self._node.place.lead if self._node.place and self._node.in_touch else None
@@ -108,19 +108,19 @@ class Routes:
             await node.changed.until(lambda: (head := self._head()) and head.epoch != find.unless, HOLD)
         return Sighting(node.name, node.incarnation, node.rank, self._head())
 
-    async def _vote(self, ask: Ask) -> View:
+    async def _vote(self, ask: VoterRequest) -> VoterReply:
         node = self._node
         # A voter that knows how a run ended must not help the next one elect a head with what it remembers.
         if self._parts.voter is None or ask.rank >= node.plan.voters or (node.outcome and ask.kind != "lead"):
             raise RaybootdError(f"{node.name} does not vote")
         return await self._parts.voter.receive(ask)
 
-    async def join(self, join: Join) -> Placed:
+    async def join(self, join: Join) -> JoinReply:
         parts = self._parts
         await self._node.changed.until(
             lambda: parts.leadership or (parts.membership and not (parts.voter and parts.voter.term))
         )
-        return await parts.leadership.head.join(join) if parts.leadership else Placed()
+        return await parts.leadership.head.join(join) if parts.leadership else JoinReply()
 
     def _for_head(
         self, name: str, kind: Any, timeout: float = ORDER_TIMEOUT

@@ -216,7 +216,7 @@ class Services:
         ):
             if parts.scheme == "tcp":
                 found = await probes.connect(host, parts.port or 0, PROBE_TIMEOUT)
-                problem = "" if found is Probe.MUTE else "does not answer"
+                problem = "" if found is Probe.ACCEPTS_BUT_NO_REPLY else "does not answer"
             else:
                 netloc = parts.netloc if parts.hostname else join_port(host, parts.port or 80)
                 problem = await _get(parts._replace(netloc=netloc).geturl())

@@ -9,8 +9,8 @@ import msgspec
 from raybootd.agent import head_watch, identity
 from raybootd.agent.directory import Directory
 from raybootd.agent.node import Node
-from raybootd.core.election import TICK, Deposed, Effect, Elected, Election, Rules, Send, Store
-from raybootd.core.messages import FORMAT, Ask, Fault, Lead, Record, View
+from raybootd.core.election import TICK, CallVoter, Deposed, Effect, Elected, Election, Rules, StoreVote
+from raybootd.core.messages import FORMAT, Fault, Leader, VoterRecord, VoterReply, VoterRequest
 from raybootd.core.silence import HeadWatch
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import write_whole
@@ -22,13 +22,13 @@ PATIENCE_WITHOUT_STORE = 3
 class _VoteFile(msgspec.Struct, frozen=True):
     format: int
     incarnation: str
-    record: Record
+    record: VoterRecord
 
 
 class Term(msgspec.Struct, frozen=True):
     """One unbroken time as head, which may span epochs."""
 
-    lead: Lead
+    lead: Leader
     first_epoch: int
     # The rank of the head before, if its host went silent.
     silent_rank: int | None = None
@@ -42,27 +42,27 @@ class Voter:
         self._file = node.folder / f"vote-{plan.mode}.json"
         self.term: Term | None = node.keeper.recall("term", Term | None, None)
         rules = Rules(plan.voters, plan.settings.retries if plan.mode == "run" else None, node.terms.store)
-        me = Lead(0, node.rank, node.hostname, node.incarnation, node.address, node.port)
+        me = Leader(0, node.rank, node.hostname, node.incarnation, node.address, node.port)
         self.election = Election(rules, me, self._read(), time.monotonic(), self.term and self.term.lead)
         self.election.restore(node.keeper.recall("unconfirmed", float, 0.0))
         self._confirmed = self.term is not None
         self._silent_rank: int | None = None
-        self._accused: tuple[Lead, Fault, float] | None = None
-        self._sending: dict[tuple[int, str], tuple[Ask, asyncio.Task[None]]] = {}
+        self._accused: tuple[Leader, Fault, float] | None = None
+        self._sending: dict[tuple[int, str], tuple[VoterRequest, asyncio.Task[None]]] = {}
         self._tasks: asyncio.TaskGroup | None = None
         self._state: object = None
 
-    def _read(self) -> Record:
+    def _read(self) -> VoterRecord:
         try:
             stored = msgspec.json.decode(self._file.read_bytes(), type=_VoteFile)
         except FileNotFoundError:
-            return Record()
+            return VoterRecord()
         except msgspec.DecodeError:
             self._node.journal.say(f"{self._file} is damaged; this voter starts blank", "warning")
-            return Record()
+            return VoterRecord()
         # The same line, typed again, is a new run.
         earlier_run = self._node.plan.mode == "run" and stored.incarnation != self._node.incarnation
-        return Record() if earlier_run else stored.record
+        return VoterRecord() if earlier_run else stored.record
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as self._tasks:
@@ -73,7 +73,7 @@ class Voter:
                 self.apply(self.election.tick(time.monotonic()))
                 await asyncio.sleep(TICK)
 
-    async def receive(self, ask: Ask) -> View:
+    async def receive(self, ask: VoterRequest) -> VoterReply:
         self._review()
         view, effects = self.election.receive(ask, time.monotonic())
         self.apply(effects)
@@ -97,9 +97,9 @@ class Voter:
         node = self._node
         for effect in effects:
             match effect:
-                case Store(record):
+                case StoreVote(record):
                     self._store(record)
-                case Send(rank, ask):
+                case CallVoter(rank, ask):
                     self._send(rank, ask)
                 case Elected(lead, reason):
                     self.term = self.term or Term(lead, lead.epoch, self._silent_rank)
@@ -123,7 +123,7 @@ class Voter:
             node.keeper.remember("term", self.term)
             node.changed()
 
-    def _store(self, record: Record) -> None:
+    def _store(self, record: VoterRecord) -> None:
         try:
             stored = _VoteFile(FORMAT, self._node.incarnation, record)
             write_whole(self._file, msgspec.json.encode(stored), durable=True)
@@ -133,7 +133,7 @@ class Voter:
             with contextlib.suppress(OSError):
                 self._file.unlink()
 
-    def _send(self, rank: int, ask: Ask) -> None:
+    def _send(self, rank: int, ask: VoterRequest) -> None:
         """A request that only repeats one under way is dropped."""
         key = rank, ask.kind
         if key in self._sending and not self._sending[key][1].done():
@@ -143,9 +143,9 @@ class Voter:
         if self._tasks:
             self._sending[key] = ask, self._tasks.create_task(self._exchange(rank, ask))
 
-    async def _exchange(self, rank: int, ask: Ask) -> None:
+    async def _exchange(self, rank: int, ask: VoterRequest) -> None:
         try:
-            view = await self._directory.call(rank, "/v1/vote", ask, View, ASK_TIMEOUT)
+            view = await self._directory.call(rank, "/v1/vote", ask, VoterReply, ASK_TIMEOUT)
         except RaybootdError:
             return
         if view.rank == rank:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from raybootd.core.messages import Ask, AskKind, Claim, Lead, Record, View
+from raybootd.core.messages import Claim, Leader, VoterRecord, VoterReply, VoterRequest, VoterRequestKind
 
 TICK = 0.25
 TICKS_A_BEAT = 4
@@ -22,21 +22,21 @@ RESIGNED_WAIT = 10.0
 
 
 @dataclass(frozen=True)
-class Store:
+class StoreVote:
     """Write this to disk before any later effect, and before answering."""
 
-    record: Record
+    record: VoterRecord
 
 
 @dataclass(frozen=True)
-class Send:
+class CallVoter:
     to: int
-    ask: Ask
+    ask: VoterRequest
 
 
 @dataclass(frozen=True)
 class Elected:
-    lead: Lead
+    lead: Leader
     reason: str
 
 
@@ -45,7 +45,7 @@ class Deposed:
     reason: str
 
 
-Effect = Store | Send | Elected | Deposed
+Effect = StoreVote | CallVoter | Elected | Deposed
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Rules:
 class _Campaign:
     epoch: int
     started: float
-    votes: dict[int, Record] = field(default_factory=dict)
+    votes: dict[int, VoterRecord] = field(default_factory=dict)
 
 
 def highest(claims: Iterable[Claim | None]) -> Claim | None:
@@ -72,14 +72,16 @@ def highest(claims: Iterable[Claim | None]) -> Claim | None:
     return max(held, key=lambda c: (c.epoch, c.attempt, c.outcome is not None), default=None)
 
 
-def _last_head(record: Record) -> int:
+def _last_head(record: VoterRecord) -> int:
     return record.head.epoch if record.head else 0
 
 
 class Election:
     """Call `tick` every TICK seconds, `receive` for each request, and `answered` for each reply."""
 
-    def __init__(self, rules: Rules, me: Lead, record: Record, now: float, lead: Lead | None = None) -> None:
+    def __init__(
+        self, rules: Rules, me: Leader, record: VoterRecord, now: float, lead: Leader | None = None
+    ) -> None:
         self.rules = rules
         self.me = me
         self.record = record
@@ -88,7 +90,7 @@ class Election:
         self.eligible = True
         self.serving = 0
         self._started = now
-        self._views: dict[int, tuple[View, float]] = {}
+        self._views: dict[int, tuple[VoterReply, float]] = {}
         self._campaign: _Campaign | None = None
         self._quorum_since: float | None = None
         self._resigned_until = now
@@ -97,11 +99,11 @@ class Election:
         self._quiet = 0
         self._cut_off_until = now
         self._beat = 0
-        self._acks: dict[int, Ask] = {}
+        self._acks: dict[int, VoterRequest] = {}
         self._led_since = 0
 
     @property
-    def head(self) -> Lead | None:
+    def head(self) -> Leader | None:
         """The head that this voter believes to be alive."""
         return self.lead or (self.record.head if self.head_alive else None)
 
@@ -153,7 +155,7 @@ class Election:
             return []
         return self._survey() + self._consider(now)
 
-    def receive(self, ask: Ask, now: float) -> tuple[View, list[Effect]]:
+    def receive(self, ask: VoterRequest, now: float) -> tuple[VoterReply, list[Effect]]:
         effects: list[Effect] = []
         if ask.kind == "lead" and ask.lead:
             agreed = self._follow(ask.lead, ask, effects)
@@ -167,12 +169,12 @@ class Election:
                     self._campaign = None
                     effects += self._store(epoch=ask.epoch)
         me, eligible = self.me, self._may_stand(now)
-        view = View(
+        view = VoterReply(
             me.rank, me.incarnation, self.record, agreed, eligible, self.lead, self.serving, self._favourite
         )
         return view, effects
 
-    def answered(self, ask: Ask, view: View, now: float) -> list[Effect]:
+    def answered(self, ask: VoterRequest, view: VoterReply, now: float) -> list[Effect]:
         self._views[view.rank] = view, now
         if self.lead and view.leading and self._outranked_by(view.leading, view.serving):
             return self._yield_to(view.leading)
@@ -188,7 +190,7 @@ class Election:
             self.head_alive, self._quiet = True, 0
         return self._copy_record(now) + self._consider(now)
 
-    def head_gone(self, head: Lead) -> None:
+    def head_gone(self, head: Leader) -> None:
         """Both the agent and the GCS of `head` are silent, or it says that it is head no longer."""
         if self.record.head and self.record.head.epoch == head.epoch:
             self.head_alive = False
@@ -223,7 +225,7 @@ class Election:
         if head and head.rank == rank and (last_head >= head.epoch or incarnation != head.incarnation):
             self.head_alive, self._favourite = False, favourite
 
-    def _would_vote(self, ask: Ask) -> bool:
+    def _would_vote(self, ask: VoterRequest) -> bool:
         if (head := self.head) and head.incarnation != ask.incarnation:
             return False
         return self._claim_allows(ask.incarnation)
@@ -234,7 +236,7 @@ class Election:
             return True
         return claim.attempt < (self.rules.retries or 0)
 
-    def _follow(self, lead: Lead, ask: Ask, effects: list[Effect]) -> bool:
+    def _follow(self, lead: Leader, ask: VoterRequest, effects: list[Effect]) -> bool:
         if self.lead:
             if not self._outranked_by(lead, ask.serving):
                 return False
@@ -270,7 +272,7 @@ class Election:
     def _may_stand(self, now: float) -> bool:
         return self.eligible and now >= self._resigned_until and self._claim_allows(self.me.incarnation)
 
-    def _quorum(self, records: dict[int, Record]) -> list[Record] | None:
+    def _quorum(self, records: dict[int, VoterRecord]) -> list[VoterRecord] | None:
         """The records of a majority that can speak for the cluster, if these hold one.
 
         Where there is a command, blank voters cannot vouch for a run that the others know. A
@@ -294,7 +296,7 @@ class Election:
             return []
         return self._stand(now)
 
-    def _turn(self, views: dict[int, View], quorum_since: float) -> float:
+    def _turn(self, views: dict[int, VoterReply], quorum_since: float) -> float:
         """When this voter may stand, having given those ahead of it in line their chance."""
         line = sorted(range(self.rules.voters), key=lambda rank: (rank != self._favourite, rank))
         former = self.record.head.rank if self.record.head else None
@@ -323,7 +325,7 @@ class Election:
         self._campaign = _Campaign(epoch, now)
         return self._store(epoch=epoch) + self._to_others(self._ask("vote", epoch)) + self._tally()
 
-    def _count(self, ask: Ask, view: View) -> list[Effect]:
+    def _count(self, ask: VoterRequest, view: VoterReply) -> list[Effect]:
         if not (self._campaign and view.agreed and ask.epoch == self._campaign.epoch):
             return []
         self._campaign.votes[view.rank] = view.record
@@ -349,13 +351,13 @@ class Election:
 
     # Leading
 
-    def _outranked_by(self, rival: Lead, serving: int) -> bool:
+    def _outranked_by(self, rival: Leader, serving: int) -> bool:
         assert self.lead
         if self.rules.store:
             return rival.epoch > self.lead.epoch
         return (serving, rival.epoch) > (self.serving, self.lead.epoch)
 
-    def _yield_to(self, rival: Lead) -> list[Effect]:
+    def _yield_to(self, rival: Leader) -> list[Effect]:
         effects = self._step_down(f"{rival.name} is head too, and takes precedence")
         self.head_alive = True
         return effects + self._store(head=rival)
@@ -376,15 +378,15 @@ class Election:
     def _survey(self) -> list[Effect]:
         return self._to_others(self._ask("survey", _last_head(self.record)))
 
-    def _ask(self, kind: AskKind, epoch: int) -> Ask:
-        return Ask(kind, self.me.rank, self.me.incarnation, epoch, favourite=self._favourite)
+    def _ask(self, kind: VoterRequestKind, epoch: int) -> VoterRequest:
+        return VoterRequest(kind, self.me.rank, self.me.incarnation, epoch, favourite=self._favourite)
 
-    def _to_others(self, ask: Ask) -> list[Effect]:
-        return [Send(rank, ask) for rank in range(self.rules.voters) if rank != self.me.rank]
+    def _to_others(self, ask: VoterRequest) -> list[Effect]:
+        return [CallVoter(rank, ask) for rank in range(self.rules.voters) if rank != self.me.rank]
 
-    def _fresh(self, now: float) -> dict[int, View]:
+    def _fresh(self, now: float) -> dict[int, VoterReply]:
         return {rank: view for rank, (view, at) in self._views.items() if now - at <= FRESH}
 
     def _store(self, **changes: object) -> list[Effect]:
         before, self.record = self.record, replace(self.record, **changes)
-        return [] if self.record == before else [Store(self.record)]
+        return [] if self.record == before else [StoreVote(self.record)]

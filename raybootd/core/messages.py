@@ -10,7 +10,7 @@ Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 NodeId = Annotated[str, Meta(pattern=r"^([0-9a-f]{56})?\Z")]
-AskKind = Literal["survey", "vote", "lead"]
+VoterRequestKind = Literal["survey", "vote", "lead"]
 Role = Literal["head", "worker", "spare"]
 ClusterState = Literal["forming", "ready", "degraded", "stopping"]
 Phase = Literal["waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left"]
@@ -54,7 +54,7 @@ class Outcome(Message, frozen=True):
 # Among voters
 
 
-class Lead(Message, frozen=True):
+class Leader(Message, frozen=True):
     """A head, and where to reach it."""
 
     epoch: Count
@@ -76,23 +76,23 @@ class Claim(Message, frozen=True):
     outcome: Outcome | None = None
 
 
-class Record(Message, frozen=True):
+class VoterRecord(Message, frozen=True):
     """All that a voter must not forget. With no `head` it is blank: it has never followed one."""
 
     epoch: Count = 0
-    head: Lead | None = None
+    head: Leader | None = None
     claim: Claim | None = None
 
 
-class Ask(Message, frozen=True):
+class VoterRequest(Message, frozen=True):
     """`survey`: would you vote for me? `vote`: do. `lead`: I am head; record this."""
 
-    kind: AskKind
+    kind: VoterRequestKind
     rank: Rank
     incarnation: str
     # In a survey, that of the last head whom the sender knew.
     epoch: Count = 0
-    lead: Lead | None = None
+    lead: Leader | None = None
     claim: Claim | None = None
     serving: Count = 0
     beat: Count = 0
@@ -100,15 +100,15 @@ class Ask(Message, frozen=True):
     favourite: Rank | None = None
 
 
-class View(Message, frozen=True):
-    """A voter's answer to an `Ask`."""
+class VoterReply(Message, frozen=True):
+    """A voter's answer to an `VoterRequest`."""
 
     rank: Rank
     incarnation: str
-    record: Record
+    record: VoterRecord
     agreed: bool
     eligible: bool
-    leading: Lead | None = None
+    leading: Leader | None = None
     serving: Count = 0
     favourite: Rank | None = None
 
@@ -127,13 +127,13 @@ class Sighting(Message, frozen=True):
     name: str
     incarnation: str
     rank: Rank | None = None
-    head: Lead | None = None
+    head: Leader | None = None
 
 
 # Between a member and the head
 
 
-class Terms(Message, frozen=True):
+class Compatibility(Message, frozen=True):
     """What all nodes of a cluster must have in common."""
 
     mode: Literal["run", "serve"]
@@ -150,7 +150,7 @@ class Report(Message, frozen=True):
     incarnation: str
     address: str
     port: Port
-    terms: Terms
+    terms: Compatibility
     rank: Rank | None = None
     # A head gave this node its rank, so another head may give it another.
     rank_given: bool = False
@@ -179,10 +179,10 @@ class Session(Message, frozen=True):
     dashboard_port: Port
 
 
-class Place(Message, frozen=True):
+class Assignment(Message, frozen=True):
     """The head's orders to one member. Its size does not grow with the cluster's."""
 
-    lead: Lead
+    lead: Leader
     rank: Rank
     name: str
     role: Role
@@ -210,10 +210,10 @@ class Join(Message, frozen=True):
     hold: float = 30.0
 
 
-class Placed(Message, frozen=True):
+class JoinReply(Message, frozen=True):
     """The answer to a `Join`: a place, a refusal, or neither from an agent that is not this member's head."""
 
-    place: Place | None = None
+    place: Assignment | None = None
     number: str = ""
     progress: str = ""
     refusal: str = ""

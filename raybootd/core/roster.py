@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import Fault, NodeStatus, Report, Role, Terms
-from raybootd.core.silence import KEEPALIVE_SILENCE, MUTE_LIMIT, PROBE_PERIOD, Probe
+from raybootd.core.messages import Compatibility, Fault, NodeStatus, Report, Role
+from raybootd.core.silence import FROZEN_AFTER, KEEPALIVE_SILENCE, PROBE_PERIOD, Probe
 
 SELF_SUSPICION = 3
 STARTS_AT_ONCE = 256
@@ -84,7 +84,7 @@ class Roster:
     """Each change costs the same whatever the cluster's size; `touched` collects whom it concerns."""
 
     limits: Limits
-    terms: Terms
+    terms: Compatibility
     head_rank: int
     head_name: str
     members: dict[int, Member] = field(default_factory=dict)
@@ -220,7 +220,7 @@ class Roster:
             _, raylet = probes = results[member.rank]
             member.silent = member.silent + PROBE_PERIOD if probes == (Probe.SILENT,) * 2 else 0.0
             member.unheard += PROBE_PERIOD
-            closed = Probe.REFUSED in probes and Probe.MUTE not in probes
+            closed = Probe.REFUSED in probes and Probe.ACCEPTS_BUT_NO_REPLY not in probes
             member.refused = member.refused + PROBE_PERIOD if closed else 0.0
             if raylet is Probe.REFUSED and member.alive:
                 effects += self._bury(
@@ -235,7 +235,7 @@ class Roster:
                 effects += self._lose(member, "host", "the host stopped answering", member.silent)
             elif member.refused >= self.limits.silence_timeout:
                 effects += self._lose(member, "agent", "the agent is gone", member.refused)
-            elif member.unheard >= max(MUTE_LIMIT, timeout) and not (member.alive or member.silent):
+            elif member.unheard >= max(FROZEN_AFTER, timeout) and not (member.alive or member.silent):
                 effects += self._lose(member, "host", "its agent and raylet are frozen", member.unheard)
         return effects
 
@@ -388,7 +388,7 @@ class Roster:
         ]
 
 
-def _store(terms: Terms) -> str:
+def _store(terms: Compatibility) -> str:
     return "has a --head-store" if terms.store else "has no --head-store"
 
 

@@ -39,7 +39,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ClusterFacts:
     """The cluster as the head sees it now."""
 
     ready: int
@@ -116,7 +116,7 @@ class Run(Struct):
     def attempt(self) -> int:
         return self.claim.attempt if self.claim else -1
 
-    def step(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def step(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         effects: list[Effect] = []
         while True:
             before = self.phase
@@ -137,7 +137,7 @@ class Run(Struct):
             if effects or self.phase == before or self.phase == "roll call":
                 return effects
 
-    def _waiting(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def _waiting(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         if facts.stop_signal:
             return self._finish(_stopped_early(facts))
         if self.attempt >= policy.retries:
@@ -150,7 +150,7 @@ class Run(Struct):
             return self._finish(_lost(_shortage(facts, policy), facts.cause))
         return []
 
-    def _claiming(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def _claiming(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         if facts.stop_signal:
             return self._finish(_stopped_early(facts))
         if self._stored(facts) and facts.unconfirmed < policy.lease and facts.session:
@@ -160,7 +160,7 @@ class Run(Struct):
             return self._finish(_lost(f"{self.head} could not reach a majority of the voters", facts.cause))
         return []
 
-    def _running(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def _running(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         if facts.exit == 0:
             return self._finish(self._command_ended(0, None))
         if facts.stop_signal:
@@ -185,7 +185,7 @@ class Run(Struct):
         self.status = 0 if retry else UNAVAILABLE
         return [SignalCommand(number, reason)]
 
-    def _ending(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def _ending(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         if facts.exit is None:
             unfenced = facts.unconfirmed >= policy.lease and not policy.final(self.attempt)
             if self.deadline is not None and (unfenced or self._expired(now)):
@@ -199,7 +199,7 @@ class Run(Struct):
             return self._retry(str(facts.cause or self.abort))
         return self._finish(_lost(self.abort, facts.cause))
 
-    def _roll_call(self, facts: Facts, policy: Policy, now: float) -> list[Effect]:
+    def _roll_call(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
         """A command often fails before the lost node is noticed, so all answer before blame is given."""
         if not (facts.roll_answered or self._expired(now)):
             return []
@@ -221,7 +221,7 @@ class Run(Struct):
         self.phase, self.claim = "recording", replace(self.claim, outcome=outcome)
         return [RecordClaim(self.claim)]
 
-    def _recording(self, facts: Facts, policy: Policy) -> None:
+    def _recording(self, facts: ClusterFacts, policy: Policy) -> None:
         """No node may hear of an outcome that a later head could overturn by another attempt."""
         assert self.claim and self.claim.outcome
         if policy.final(self.attempt) or self._stored(facts):
@@ -230,11 +230,11 @@ class Run(Struct):
             text = f"the outcome is unknown: {self.head} could not tell a majority of the voters this one"
             self.phase, self.outcome = "done", Outcome(UNAVAILABLE, f"{text}: {self.claim.outcome.reason}")
 
-    def _stored(self, facts: Facts) -> bool:
+    def _stored(self, facts: ClusterFacts) -> bool:
         assert self.claim
         return facts.confirmed is not None and replace(facts.confirmed, epoch=self.claim.epoch) == self.claim
 
-    def _too_few(self, facts: Facts, policy: Policy, now: float) -> bool:
+    def _too_few(self, facts: ClusterFacts, policy: Policy, now: float) -> bool:
         if facts.ready >= policy.minimum and facts.head_ready:
             self.deadline = None
         elif self.deadline is None:
@@ -253,13 +253,13 @@ class Run(Struct):
         return Outcome(shell_code(status), str(fault), fault if status else None)
 
 
-def _stopped_early(facts: Facts) -> Outcome:
+def _stopped_early(facts: ClusterFacts) -> Outcome:
     return Outcome(
         128 + facts.stop_signal, f"stopped by {signal_name(facts.stop_signal)} before the command began"
     )
 
 
-def _shortage(facts: Facts, policy: Policy) -> str:
+def _shortage(facts: ClusterFacts, policy: Policy) -> str:
     if facts.hopeless:
         return f"too few nodes are left ({facts.progress})"
     return f"gave up after {show_duration(policy.join_timeout)} with {facts.progress}"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 PROBE_PERIOD = 0.5
 # TCP keepalive breaks a held poll only after the other host has been silent for at least this long.
 KEEPALIVE_SILENCE = 1.0
-MUTE_LIMIT = 55.0
+FROZEN_AFTER = 55.0
 
 
 class Probe(enum.Enum):
     ANSWERED = "answered"
     # The handshake completed, and the process said nothing.
-    MUTE = "mute"
+    ACCEPTS_BUT_NO_REPLY = "accepts but no reply"
     REFUSED = "refused"
     SILENT = "silent"
 
@@ -34,7 +34,7 @@ class HeadWatch:
     def probed(self, agent: Probe, gcs: Probe) -> None:
         if Probe.ANSWERED in (agent, gcs):
             self.heard()
-        elif Probe.MUTE in (agent, gcs):
+        elif Probe.ACCEPTS_BUT_NO_REPLY in (agent, gcs):
             self.silent = self.refused = 0.0
             self.mute += PROBE_PERIOD
         elif Probe.REFUSED in (agent, gcs):
@@ -50,6 +50,6 @@ class HeadWatch:
             return "the head's host stopped answering"
         if self.refused >= self.timeout:
             return "the head's agent and GCS are gone"
-        if self.mute >= max(MUTE_LIMIT, self.timeout):
+        if self.mute >= max(FROZEN_AFTER, self.timeout):
             return "the head's agent and GCS are frozen"
         return ""

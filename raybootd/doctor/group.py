@@ -51,7 +51,9 @@ async def _try_ports(source: str, target: Facts) -> list[Finding]:
         *(probes.connect(target.address, port, PROBE_TIMEOUT) for port in target.ports)
     )
     closed = [
-        str(port) for port, result in zip(target.ports, results, strict=True) if result is not Probe.MUTE
+        str(port)
+        for port, result in zip(target.ports, results, strict=True)
+        if result is not Probe.ACCEPTS_BUT_NO_REPLY
     ]
     text = f"{source} cannot reach {target.name} ({target.address}) on port {', '.join(closed)}"
     remedy = "open Ray's ports in that direction, or pick another network with --interface"

@@ -32,7 +32,7 @@ async def connect(host: str, port: int, timeout: float = PROBE_PERIOD * 0.9) -> 
     except OSError:
         return Probe.SILENT
     transport.abort()
-    return Probe.MUTE
+    return Probe.ACCEPTS_BUT_NO_REPLY
 
 
 async def until_closed(host: str, port: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raybootd.config import secret
 from raybootd.config.plan import Plan
-from raybootd.core.messages import Terms
+from raybootd.core.messages import Compatibility
 from raybootd.errors import UsageError
 from raybootd.host import limits
 from raybootd.launchers import PER_TASK
@@ -34,8 +34,8 @@ def ray_version() -> str:
     raise UsageError(f"Ray is not installed for {sys.executable}")
 
 
-def terms(plan: Plan) -> Terms:
-    return Terms(
+def terms(plan: Plan) -> Compatibility:
+    return Compatibility(
         plan.mode, plan.voters, bool(plan.settings.head_store), ray_version(), platform.python_version()
     )
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from raybootd.core import election as votes
 from raybootd.core.election import TICK, Election, Rules
-from raybootd.core.messages import Lead, Record
-from raybootd.core.run import Facts, Policy, RecordClaim, Run, SignalCommand, StartCommand
+from raybootd.core.messages import Leader, VoterRecord
+from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Run, SignalCommand, StartCommand
 from raybootd.core.silence import PROBE_PERIOD, HeadWatch, Probe
 
 SILENCE = 2.0
@@ -18,7 +18,7 @@ REQUEST_TIMEOUT = 2.0
 @dataclass
 class Host:
     rank: int
-    disk: Record = field(default_factory=Record)
+    disk: VoterRecord = field(default_factory=VoterRecord)
     election: Election | None = None
     incarnation: str = ""
     run: Run | None = None
@@ -47,13 +47,13 @@ class Simulation:
             host = self.hosts[rank]
             if host.election is None:
                 # As the agent does: a `run` that is started again owes nothing to the last.
-                record = host.disk if self.rules.retries is None else Record()
+                record = host.disk if self.rules.retries is None else VoterRecord()
                 self.hosts[rank] = host = Host(rank, record, incarnation=f"{rank}.{next(self._order)}")
                 host.election = self._election(self.rules, self._me(host), record, self.now)
                 self._at(self.random.uniform(0, TICK), self._tick, host, 0)
 
     def crash(self, rank, wipe=False):
-        self.hosts[rank] = Host(rank, Record() if wipe else self.hosts[rank].disk)
+        self.hosts[rank] = Host(rank, VoterRecord() if wipe else self.hosts[rank].disk)
 
     def replace_agent(self, rank):
         host = self.hosts[rank]
@@ -98,7 +98,7 @@ class Simulation:
     # The world
 
     def _me(self, host):
-        return Lead(0, host.rank, f"node{host.rank}", host.incarnation, "", 0)
+        return Leader(0, host.rank, f"node{host.rank}", host.incarnation, "", 0)
 
     def _at(self, delay, action, *arguments):
         heapq.heappush(self._events, (self.now + delay, next(self._order), action, arguments))
@@ -126,9 +126,9 @@ class Simulation:
     def _apply(self, host, effects):
         for effect in effects:
             match effect:
-                case votes.Store(record):
+                case votes.StoreVote(record):
                     host.disk = record
-                case votes.Send(to, ask):
+                case votes.CallVoter(to, ask):
                     self._transmit(
                         host.rank, to, self._request, host, host.election, self.hosts[to], ask, self.now
                     )
@@ -165,14 +165,16 @@ class Simulation:
         if not reachable or self.random.random() < self.loss:
             host.watch.probed(Probe.SILENT, Probe.SILENT)
         else:
-            host.watch.probed(Probe.MUTE, Probe.ANSWERED if there.election.lead else Probe.REFUSED)
+            host.watch.probed(
+                Probe.ACCEPTS_BUT_NO_REPLY, Probe.ANSWERED if there.election.lead else Probe.REFUSED
+            )
         if host.watch.verdict:
             host.election.head_gone(head)
 
     def _conduct(self, host):
         election, run = host.election, host.run
         status = host.command if isinstance(host.command, int) else None
-        facts = Facts(
+        facts = ClusterFacts(
             1,
             "",
             "session",

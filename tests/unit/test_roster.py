@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from raybootd.core.messages import Fault, Report, Terms
+from raybootd.core.messages import Compatibility, Fault, Report
 from raybootd.core.roster import STARTS_AT_ONCE, Limits, Noted, Roster, Unregister
 from raybootd.core.silence import PROBE_PERIOD, HeadWatch, Probe
 from raybootd.core.verdict import CONSEQUENCE_WINDOW, Verdict
 
-TERMS = Terms("serve", 3, False, "2.61.0", "3.11.7")
-SILENT, ALIVE = (Probe.SILENT, Probe.SILENT), (Probe.MUTE, Probe.MUTE)
+TERMS = Compatibility("serve", 3, False, "2.61.0", "3.11.7")
+SILENT, ALIVE = (Probe.SILENT, Probe.SILENT), (Probe.ACCEPTS_BUT_NO_REPLY, Probe.ACCEPTS_BUT_NO_REPLY)
 
 
 def report(index, **changes):
@@ -66,7 +66,10 @@ def test_blips_and_a_paused_agent_cost_nothing():
     roster = cluster(2)
     for _ in range(5):
         assert probe(roster, [1], SILENT, 9) + probe(roster, [1], ALIVE, 0.5) == []
-    assert probe(roster, [1], ALIVE, 600) + probe(roster, [1], (Probe.REFUSED, Probe.MUTE), 600) == []
+    assert (
+        probe(roster, [1], ALIVE, 600) + probe(roster, [1], (Probe.REFUSED, Probe.ACCEPTS_BUT_NO_REPLY), 600)
+        == []
+    )
 
 
 def test_a_host_whose_processes_are_all_frozen_is_lost_once_ray_agrees():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from raybootd.core.messages import Fault
-from raybootd.core.run import Facts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
+from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
 
 LOST = Fault("gpu07", "host", "the host stopped answering")
 
@@ -17,7 +17,7 @@ class Head:
             minimum=2, retries=retries, voters=1, join_timeout=600, silence_timeout=10, grace=30
         )
         self.run, self.now = Run.take_over("run", "gpu00", "me", None, self.policy, 0), 0
-        self.facts = Facts(2, "2/2 nodes", "session")
+        self.facts = ClusterFacts(2, "2/2 nodes", "session")
 
     def step(self, after=0, **changes):
         self.now += after

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootd.core.messages import Answer, Ask, Find, Join, Order
+from raybootd.core.messages import Answer, Find, Join, Order, VoterRequest
 from raybootd.host import ports
 from raybootd.net import signing
 from raybootd.net.client import Client
@@ -131,7 +131,8 @@ PIECES = [
 
 
 @given(
-    st.binary() | st.lists(st.sampled_from(PIECES)).map(b"".join), st.sampled_from([Join, Ask, Find, Order])
+    st.binary() | st.lists(st.sampled_from(PIECES)).map(b"".join),
+    st.sampled_from([Join, VoterRequest, Find, Order]),
 )
 def test_any_body_gives_a_message_or_an_error(body, kind):
     try:
