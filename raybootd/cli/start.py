@@ -18,6 +18,7 @@ from raybootd.config.plan import Mode, Plan
 from raybootd.config.settings import Settings
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders, limits
+from raybootd.keeper import init
 from raybootd.keeper.keeper import Keeper
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments, environment
@@ -40,6 +41,8 @@ def _start(mode: Mode, args: Arguments) -> int:
     plan, _ = make_plan(mode, args.flags, os.environ, tuple(args.command))
     check(plan)
     limits.raise_open_files()
+    if os.getpid() == 1:
+        init.stay_behind()
     root = folders.state_root(plan.settings.state_dir, os.environ)
 
     def keep_node(node: Plan) -> int:

@@ -9,11 +9,11 @@ import os
 import select
 import signal
 import socket
-import sys
+import threading
 import time
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from raybootd.errors import UNAVAILABLE
 from raybootd.keeper import link, spawn, tree
@@ -23,11 +23,25 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, si
 # Counted in the keeper's own turns, so that a host that was suspended blames no one.
 FROZEN_AFTER = 20
 FROZEN_AT_START = 300
+# An agent that lets half of a lease go by is replaced this soon, so that the next can still renew it.
+FROZEN_UNDER_LEASE = 3
 SWEEP_LIMIT = 30.0
+# Agents that end within STABLE_AFTER seconds of their start, this many in a row, will not get better.
+MOST_CRASHES = 10
+STABLE_AFTER = 60.0
+LAST_LINE_LIMIT = 2.0
 # Beyond the grace: time for the head to move, and for logs to be copied.
 STOP_MARGIN = 45.0
 # Orphans that cannot be traced come from Ray's tasks, as a rule.
 HEIR = "ray"
+
+
+class Lease(NamedTuple):
+    """A child may run until then, by the monotonic clock. It then gets SIGTERM, and SIGKILL after the grace."""
+
+    until: float
+    grace: float
+    granted: float
 
 
 class Keeper:
@@ -47,14 +61,19 @@ class Keeper:
         # Children of the shell that this process once was, such as the `tee` of `exec ... > >(tee)`.
         self._strangers = {p.pid for p in tree.everyone() if p.parent == os.getpid()}
         self._sweeps: dict[str, float] = {}
+        self._leases: dict[str, Lease] = {}
         self._signals: list[int] = []
         self._stop_signal = 0
         self._give_up_at = float("inf")
         self._start_agent_at = 0.0
         self._patience = FROZEN_AT_START
         self._crashes = 0
+        self._crash_cause = ""
+        self._agent_started = 0.0
         self._agents = 0
         self._served = False
+        # The present agent has sent a beat.
+        self._beating = False
         self._result: tuple[int, str] | None = None
 
     def run(self) -> int:
@@ -94,7 +113,9 @@ class Keeper:
                 self._turn(now)
             sockets = [self._link.socket] if self._link and self._link.open else []
             blocked = sockets if self._link and self._link.unsent else []
-            wait = 0.01 if self._sweeps or self._link is None else next_turn - now
+            wait = 0.01 if self._sweeps else 0.1 if self._leases or self._link is None else next_turn - now
+            if self._link is None:
+                wait = min(wait, max(0.0, self._start_agent_at - now))
             readable, writable, _ = select.select([wakeup, *sockets], blocked, [], wait)
             if wakeup in readable:
                 wakeup.recv(4096)
@@ -103,6 +124,7 @@ class Keeper:
             self._obey()
             self._take_signals()
             self._reap()
+            self._enforce_leases(time.monotonic())
             self._continue_sweeps()
         return self._result
 
@@ -110,7 +132,11 @@ class Keeper:
         if self._notifier.has_watchdog:
             self._notifier.send("WATCHDOG=1")
         self._patience -= 1
-        if self._link and self._patience == 0:
+        lapsing = any(
+            lease.granted + lease.until < 2 * now < 2 * lease.until for lease in self._leases.values()
+        )
+        overdue = lapsing and 0 < self._patience <= FROZEN_AFTER - FROZEN_UNDER_LEASE and self._beating
+        if self._link and (self._patience == 0 or overdue):
             self._memory["agent_fault"] = "froze"
             os.kill(self._link.agent.pid, signal.SIGKILL)
         if now >= self._give_up_at:
@@ -119,11 +145,17 @@ class Keeper:
     # The agent
 
     def _start_agent(self) -> None:
-        self._link = link.Link(self._agent_argv, self._marked(dict(os.environ), "agent"))
-        self._patience = FROZEN_AT_START
-        self._link.send(
-            {"format": link.FORMAT, "folder": self._folder, "agents": self._agents, "memory": self._memory}
-        )
+        self._agent_started = time.monotonic()
+        try:
+            self._link = link.Link(self._agent_argv, self._marked(dict(os.environ), "agent"))
+        except OSError as error:
+            self._crash_cause = str(error)
+            self._count_crash()
+            return
+        self._patience, self._beating = FROZEN_AT_START, False
+        ops = [name.removeprefix("op_") for name in dir(self) if name.startswith("op_")]
+        hello = {"format": link.FORMAT, "folder": self._folder, "agents": self._agents, "ops": ops}
+        self._link.send(hello | {"memory": self._memory})
         self._agents += 1
         self._publish()
 
@@ -134,21 +166,46 @@ class Keeper:
         self._link.socket.close()
         self._link = None
         if self._result is None and not self._served and status > 0:
-            self._result = UNAVAILABLE, "raybootd: the agent could not start"
-        self._memory.setdefault("agent_fault", status)
-        self._start_agent_at = time.monotonic() + min(0.5 * self._crashes, 5)
-        self._crashes += 1
+            self._result = UNAVAILABLE, f"raybootd: the agent could not start{self._because()}"
+        if self._memory.setdefault("agent_fault", status) is not None:
+            self._count_crash()
+
+    def _count_crash(self) -> None:
+        """While work runs, agents are tried for ever, since losing the agent must not cost the work."""
+        now = time.monotonic()
+        self._crashes = 1 if now - self._agent_started > STABLE_AFTER else self._crashes + 1
+        self._start_agent_at = now + min(0.5 * (self._crashes - 1), 5)
+        if self._crashes < MOST_CRASHES or self._result:
+            return
+        line = f"raybootd: the agent has failed {self._crashes} times in a row{self._because()}"
+        # A standing cluster's work is in its Ray, which the agent remembers under these names.
+        rays = any(self._memory.get(name) for name in ("ray", "ray-head"))
+        command = any(c.get("foreground") and c["status"] is None for c in self._children.values())
+        if self._stop_signal or not (command or (rays and self._reloads)):
+            self._result = UNAVAILABLE, line
+        elif self._crashes == MOST_CRASHES:
+            self.op_status(line)
+            _say(f"{line}; Ray runs on without one, and new agents are still tried")
+
+    def _because(self) -> str:
+        return f": {self._crash_cause}" if self._crash_cause else ""
 
     def _publish(self) -> None:
         if self._link:
             self._link.send({"children": self._children, "stop_signal": self._stop_signal})
 
     def _obey(self) -> None:
+        """A later agent may know more than this keeper, so an unknown op or argument is passed over."""
         for message in self._link.receive() if self._link else []:
-            getattr(self, f"op_{message.pop('op')}")(**message)
+            if op := getattr(self, f"op_{message.get('op')}", None):
+                known = op.__code__.co_varnames[1 : op.__code__.co_argcount]
+                op(**{name: value for name, value in message.items() if name in known})
 
     def op_beat(self) -> None:
-        self._patience, self._crashes = FROZEN_AFTER, 0
+        self._patience, self._beating = FROZEN_AFTER, True
+
+    def op_crashing(self, cause: str) -> None:
+        self._crash_cause = cause
 
     def op_serving(self, grace: float) -> None:
         self._served, self._grace, self._patience = True, grace, FROZEN_AFTER
@@ -196,6 +253,12 @@ class Keeper:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child["pid"], number)
                 os.killpg(child["pid"], signal.SIGCONT)
+
+    def op_lease(self, name: str, until: float, grace: float) -> None:
+        """End that child unless this is said again before `until`. It holds even if the agent freezes or dies."""
+        self.op_beat()
+        if not self._children.get(name, {}).get("lease_expired"):
+            self._leases[name] = Lease(until, grace, time.monotonic())
 
     def op_sweep(self, name: str) -> None:
         """End this child and all that came from it; then forget it."""
@@ -250,15 +313,34 @@ class Keeper:
                     self._terminal.take_back()
                 self._publish()
 
+    def _families(self) -> dict[str, list[tree.Process]]:
+        pids = {name: child["pid"] for name, child in self._children.items() if child["pid"]}
+        return tree.families(os.getpid(), pids, HEIR, self._strangers)
+
+    def _enforce_leases(self, now: float) -> None:
+        for name, lease in list(self._leases.items()):
+            child = self._children.get(name)
+            if now < lease.until:
+                continue
+            if child and child["status"] is None and not child.get("lease_expired"):
+                child["lease_expired"] = True
+                self.op_signal(name, signal.SIGTERM)
+                self._publish()
+            if now >= lease.until + lease.grace:
+                if family := self._families().get(name):
+                    tree.kill(family)
+                else:
+                    del self._leases[name]
+
     def _continue_sweeps(self) -> None:
         if not self._sweeps:
             return
-        pids = {name: child["pid"] for name, child in self._children.items() if child["pid"]}
-        families = tree.families(os.getpid(), pids, HEIR, self._strangers)
+        families = self._families()
         for name, deadline in list(self._sweeps.items()):
             tree.kill(families.get(name, []))
             if name not in families or time.monotonic() > deadline:
                 del self._sweeps[name], self._children[name]
+                self._leases.pop(name, None)
                 self._publish()
 
     def _sweep_everything(self) -> None:
@@ -294,6 +376,13 @@ class Keeper:
 
 
 def _say(line: str) -> None:
-    if line:
+    """From a thread, since a standard error that no one reads would hold the keeper for ever."""
+
+    def write() -> None:
         with contextlib.suppress(OSError):
-            print(line, file=sys.stderr, flush=True)
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    if line:
+        writer = threading.Thread(target=write, daemon=True)
+        writer.start()
+        writer.join(LAST_LINE_LIMIT)
