@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test check docs lock image
+.PHONY: demo test check docs proto simulate guards lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
@@ -19,6 +19,18 @@ check: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/generate.py
+
+proto: .venv/installed
+	$(BIN)/python -m grpc_tools.protoc -I raybootd/rayctl --descriptor_set_out=raybootd/rayctl/ray.binpb ray.proto
+
+# Seeded schedules of overlapping faults, for that many seconds. SEED=N replays one, and prints its story.
+SECONDS ?= 60
+simulate: .venv/installed
+	$(BIN)/python -m tests.simulation $(if $(SEED),--seed $(SEED),--seconds $(SECONDS))
+
+# Takes out each guard of an invariant in turn, and shows the simulation catching that.
+guards: .venv/installed
+	$(BIN)/python -m tests.simulation.guards
 
 image: .venv/installed
 	rm -f dist/raybootd-*.whl

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import uvloop
 from msgspec.structs import replace
-
-from raybootd.agent.directory import Directory
 from raybootd.agent.membership import Membership
 from raybootd.agent.node import Life, Node
 from raybootd.agent.pulse import Pulse
+
+from raybootd.agent.directory import Directory
 from raybootd.cli.parser import parse
 from raybootd.config import secret
 from raybootd.core.messages import Join

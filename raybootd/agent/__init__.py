@@ -1,1 +1,1 @@
-"""The agent: it wires the core's decisions to the host, the network and Ray."""
+"""The agent: one loop that asks the core what to do, and parts that do it and report back."""

@@ -1,4 +1,4 @@
-"""Finding out who this node is: its place among the peers, its address, and the cluster's keys."""
+"""Finding out who this node is: its place among the peers, its ports and address, and the cluster's keys."""
 
 import asyncio
 import contextlib
@@ -11,11 +11,15 @@ from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.secret import Keys
 from raybootd.core.hostlist import Peer, fold
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host import addresses
+from raybootd.host import addresses, ports
+from raybootd.net import relay
 
 RESOLVE_TIMEOUT = 5.0
 # Past this many, peers are matched by name alone, and by the addresses of those whose names are alike.
 MOST_RESOLVED = 256
+BIND_RETRY = 0.1
+# Just under GCS's and the dashboard's usual ports, which a head on this host will want.
+RELAY_PORTS = (range(6378, 6178, -1), range(8264, 8064, -1))
 
 
 def on_loopback(plan: Plan) -> bool:
@@ -23,6 +27,11 @@ def on_loopback(plan: Plan) -> bool:
     local = all(peer.host == "localhost" or _literal_loopback(peer.host) for peer in plan.settings.peers)
     chosen = addresses.chosen_by_user(plan.settings)
     return addresses.is_loopback(chosen) if chosen else bool(plan.settings.peers) and local
+
+
+def bind_address(plan: Plan) -> str:
+    """Empty for every address."""
+    return (addresses.chosen_by_user(plan.settings) or addresses.LOOPBACK) if on_loopback(plan) else ""
 
 
 def _literal_loopback(host: str) -> bool:
@@ -48,6 +57,13 @@ def rank_by_name(plan: Plan) -> int | None:
     unqualified = "." not in hostname or all("." not in plan.peers[rank].host for rank in alike)
     unique = len({plan.peers[rank].host for rank in alike}) == 1
     return _pick(plan, alike) if exact is None and unqualified and unique else exact
+
+
+def is_listed(plan: Plan, rank: int) -> bool:
+    """Whether the peers themselves say that this host has that rank."""
+    with contextlib.suppress(RaybootdError):
+        return plan.rank is None or bool(plan.local_nodes) or rank_by_name(plan) == rank
+    return False
 
 
 async def rank_by_address(plan: Plan, most: int = MOST_RESOLVED) -> int | None:
@@ -91,6 +107,47 @@ def _pick(plan: Plan, ranks: Iterable[int]) -> int | None:
 def own_ports(plan: Plan, rank: int | None) -> tuple[int, ...]:
     listed = plan.peers[rank].port if rank is not None and rank < len(plan.peers) else None
     return (listed,) if listed and not plan.settings.port else plan.ports
+
+
+class Listeners:
+    """The agent's ports. A node's first agent chooses them, and each later one must have the same."""
+
+    def __init__(self, plan: Plan, rank: int | None, port: int, relay_ports: tuple[int, int] | None) -> None:
+        self._address = bind_address(plan)
+        self._open: dict[int, socket.socket] = {}
+        choices = own_ports(plan, rank)
+        self.port = port or self._choose(choices, self._address)
+        # The usual port, if another program has it.
+        self.moved_from = choices[0] if not port and self.port != choices[0] else 0
+        self.relay_ports = relay_ports
+        if plan.settings.head_store and not relay_ports:
+            self.relay_ports = (
+                self._choose(RELAY_PORTS[0], relay.HOST),
+                self._choose(RELAY_PORTS[1], relay.HOST),
+            )
+
+    def _choose(self, choices: Iterable[int], address: str) -> int:
+        sock = ports.listen(choices, address)
+        port: int = sock.getsockname()[1]
+        self._open[port] = sock
+        return port
+
+    async def socket_on(self, port: int, warn: Callable[[str], None]) -> socket.socket:
+        """Waits for as long as another program holds the port. Ray runs on meanwhile."""
+        address, warned = self._address if port == self.port else relay.HOST, False
+        while port not in self._open:
+            try:
+                self._open[port] = ports.bind(port, address)
+                self._open[port].listen(socket.SOMAXCONN)
+            except OSError:
+                self._open.pop(port, None)
+                if not warned:
+                    warn(
+                        f"{await asyncio.to_thread(ports.taken, port)}; Ray runs on, and the agent waits for it"
+                    )
+                warned = True
+                await asyncio.sleep(BIND_RETRY)
+        return self._open[port]
 
 
 async def choose_address(

@@ -1,114 +1,119 @@
-"""What the agent says: to a journal file that `why` reads, and to standard error."""
+"""What the agent says: to a journal file that `why` reads, and to standard error. Neither can hold it up."""
 
+import asyncio
 import contextlib
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
 
 import msgspec
 
-from raybootd.core.messages import FORMAT, Fault, Outcome
+from raybootd.agent.threads import Lane
+from raybootd.core.effects import Level, Say
+from raybootd.core.messages import FORMAT, Fault
+from raybootd.host.journals import FILE, Entry
 
-FILE = "journal.jsonl"
 _PRIORITY = {"info": 6, "warning": 4, "error": 3}
-# In a log, a progress line is repeated only this often, and ever more rarely while it stays the same.
+# In a log, a progress line is written only this often, and more rarely while it stays the same.
 _PROGRESS_GAP = 3.0
 _REPEAT_GAP = 60.0
+# Lines that may wait for a terminal or a disk. Later ones are dropped.
+_BACKLOG = 10_000
+_FLUSH_LIMIT = 1.0
+_ERASE_LINE = "\r\x1b[K"
 
-Level = Literal["info", "warning", "error"]
-# `fault`: seen on this node. `verdict`: the head's choice among all. `whole`: all before it has healed.
-# `phase`: a step of bring-up has ended.
-Kind = Literal["note", "fault", "verdict", "whole", "outcome", "phase"]
 
+class _Output:
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write, self._lane, self._room = write, Lane(_FLUSH_LIMIT), threading.Semaphore(_BACKLOG)
 
-class Event(msgspec.Struct, frozen=True, omit_defaults=True):
-    format: int
-    time: float
-    node: str
-    level: Level
-    kind: Kind
-    message: str
-    fault: Fault | None = None
-    code: int | None = None
-    seconds: float | None = None
+    def put(self, data: bytes) -> None:
+        if self._room.acquire(blocking=False):
+            # An error stays in the future: the terminal may have gone, or the disk be full.
+            self._lane.submit(self._write, data).add_done_callback(lambda _: self._room.release())
+
+    async def flush(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await self._lane.run(lambda: None)
 
 
 class Journal:
-    def __init__(self, folder: Path, node: str, log_format: str) -> None:
-        self.node = node
-        self._file = folder / FILE
+    def __init__(self, folder: Path, name: Callable[[], str], log_format: str) -> None:
+        self._name, self._path = name, folder / FILE
         self._json = log_format == "json"
         self._live = sys.stderr.isatty() and not self._json
         stream = os.fstat(2)
         self._journald = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-        self._progress = ""
-        self._progress_at = time.monotonic()
-        self._shown = False
-        self._outcome: Event | None = None
-        self._whole = False
+        self._file, self._screen = _Output(self._append), _Output(lambda data: os.write(2, data))
+        self._progress = self._progress_said = ""
+        self._progress_said_at = time.monotonic()
+        self._on_screen = False
 
-    def record(self, kind: Kind, message: str, level: Level = "info", **more: object) -> Event:
-        self._whole &= kind not in ("fault", "verdict")
-        printable = message.encode(errors="replace").decode()
-        event = msgspec.structs.replace(Event(FORMAT, time.time(), self.node, level, kind, printable), **more)
-        with contextlib.suppress(OSError), self._file.open("ab") as file:
-            file.write(msgspec.json.encode(event) + b"\n")
-        return event
+    def _append(self, data: bytes) -> None:
+        with self._path.open("ab") as file:
+            file.write(data)
 
-    def whole(self) -> None:
-        """Journalled once after each trouble, however often this is called."""
-        if not self._whole:
-            self._whole = True
-            self.record("whole", "all is well")
-
-    def outcome(self, outcome: Outcome) -> Event:
-        """Journalled once, however often this is called."""
-        level: Level = "error" if outcome.code else "info"
-        self._outcome = self._outcome or self.record(
-            "outcome", outcome.reason, level, fault=outcome.fault, code=outcome.code
+    def _entry(self, said: Say) -> Entry:
+        text = said.message.encode(errors="replace").decode()
+        return Entry(
+            FORMAT,
+            time.time(),
+            self._name(),
+            said.level,
+            said.kind,
+            text,
+            said.fault,
+            said.code,
+            said.seconds,
         )
-        return self._outcome
+
+    def write(self, said: Say) -> None:
+        self._file.put(msgspec.json.encode(self._entry(said)) + b"\n")
+        if said.shown:
+            self._show(self.line(said) + "\n")
 
     def say(self, message: str, level: Level = "info") -> None:
-        self.show(self.record("note", message, level))
+        self.write(Say(message, level))
 
-    def show(self, event: Event) -> None:
-        self.end_progress()
-        self._write(self.line(event) + "\n")
-
-    def line(self, event: Event) -> str:
-        text = (
-            msgspec.json.encode(event).decode()
-            if self._json
-            else f"raybootd: {' '.join(event.message.splitlines())}"
-        )
-        return f"<{_PRIORITY[event.level]}>{text}" if self._journald else text
+    def line(self, said: Say) -> str:
+        text = f"raybootd: {' '.join(said.message.splitlines())}"
+        if self._json:
+            text = msgspec.json.encode(self._entry(said)).decode()
+        return f"<{_PRIORITY[said.level]}>{text}" if self._journald else text
 
     def show_log(self, fault: Fault) -> None:
         if fault.log_tail and not self._json:
-            self.end_progress()
-            self._write(f"raybootd: the end of {fault.log} on {fault.node}:\n")
-            self._write("".join(f"  | {line}\n" for line in fault.log_tail))
+            lines = "".join(f"  | {line}\n" for line in fault.log_tail)
+            self._show(f"raybootd: the end of {fault.log} on {fault.node}:\n{lines}")
+
+    def _show(self, text: str, stays: bool = True) -> None:
+        erase = _ERASE_LINE if self._on_screen or not stays else ""
+        self._on_screen = not stays
+        if erase or text:
+            self._screen.put((erase + text).encode(errors="replace"))
 
     def progress(self, text: str) -> None:
-        """Live on a terminal, sparse in a log. Call it often."""
-        waited = time.monotonic() - self._progress_at
-        if self._live:
-            if text != self._progress or not self._shown:
-                width = os.get_terminal_size(2).columns or 80
-                self._write("\r\x1b[K" + f"raybootd: {text}"[: width - 1])
-                self._progress, self._shown = text, True
-        elif waited >= (_REPEAT_GAP if text == self._progress else _PROGRESS_GAP):
-            self._progress, self._progress_at = text, time.monotonic()
-            self.say(text)
+        """Live on a terminal, sparse in a log. An empty text ends it."""
+        self._progress = text
+        if not text:
+            self._show("")
+        elif self._live:
+            with contextlib.suppress(OSError):  # the terminal may have gone
+                self._show(f"raybootd: {text}"[: (os.get_terminal_size(2).columns or 80) - 1], stays=False)
 
-    def end_progress(self) -> None:
-        if self._shown:
-            self._shown = False
-            self._write("\r\x1b[K")
+    async def repeat_progress(self) -> None:
+        """Runs for as long as there is a progress line."""
+        while self._progress:
+            await asyncio.sleep(0.5)
+            gap = _REPEAT_GAP if self._progress == self._progress_said else _PROGRESS_GAP
+            if self._live and not self._on_screen:
+                self.progress(self._progress)
+            elif not self._live and self._progress and time.monotonic() - self._progress_said_at >= gap:
+                self._progress_said, self._progress_said_at = self._progress, time.monotonic()
+                self.say(self._progress)
 
-    def _write(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # the terminal or pipe may have gone
-            os.write(2, text.encode(errors="replace"))
+    async def flush(self) -> None:
+        await asyncio.gather(self._file.flush(), self._screen.flush())

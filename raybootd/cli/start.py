@@ -22,7 +22,7 @@ from raybootd.keeper import init
 from raybootd.keeper.keeper import Keeper
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments, environment
-from raybootd.rayctl.store import Store
+from raybootd.rayctl.store import STANDING, Store, voters_of
 
 # The same line, typed again at once, may find the last one still leaving.
 LOCK_PATIENCE = 5.0
@@ -64,7 +64,12 @@ def check(plan: Plan) -> None:
         _check_command(plan)
     if settings.head_store:
         environment.check_store_support(environment.ray_version())
-        Store(settings.head_store, plan.cluster, environment.ray_version()).check()
+        store = Store(
+            settings.head_store, plan.cluster, environment.ray_version(), voters_of(plan, os.uname().nodename)
+        )
+        store.check()
+        if plan.mode == "serve":
+            store.check_unshared(STANDING)
     if settings.log_dir and "://" in settings.log_dir:
         _check_extra("fsspec", "--log-dir with a URL", "urls")
         _check_scheme(settings.log_dir.partition("://")[0])

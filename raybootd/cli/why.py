@@ -9,14 +9,14 @@ from pathlib import Path
 import msgspec
 
 from raybootd import access
-from raybootd.agent.journal import FILE, Event
 from raybootd.cli import timeline
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Fault
 from raybootd.errors import RaybootdError, UsageError
+from raybootd.host.journals import FILE, Entry, entries
 from raybootd.net.signing import Foreign
 
-Journal = list[Event]
+Journal = list[Entry]
 
 
 def why(args: Arguments) -> int:
@@ -32,7 +32,7 @@ def why(args: Arguments) -> int:
     return 0
 
 
-def _explain(args: Arguments) -> tuple[Fault | None, Event | None]:
+def _explain(args: Arguments) -> tuple[Fault | None, Entry | None]:
     if not args.log_dir:
         try:
             return access.find(args.flags).ask("why", Answer).fault, None
@@ -59,7 +59,7 @@ def _timings(args: Arguments) -> dict[str, dict[str, float]]:
     }
 
 
-def first_failure(journals: list[Journal]) -> tuple[Fault | None, Event | None]:
+def first_failure(journals: list[Journal]) -> tuple[Fault | None, Entry | None]:
     """The fault, and the outcome if a node learned one. A head's choice counts most; clocks count last."""
     events = sorted((event for journal in journals for event in journal), key=lambda event: event.time)
     outcomes = [event for event in events if event.kind == "outcome"]
@@ -77,7 +77,7 @@ def first_failure(journals: list[Journal]) -> tuple[Fault | None, Event | None]:
     return (verdict or faults[-1]).fault if faults else None, ending
 
 
-def _unhealed(journal: Journal) -> Iterator[Event]:
+def _unhealed(journal: Journal) -> Iterator[Entry]:
     return itertools.takewhile(lambda event: event.kind != "whole", reversed(journal))
 
 
@@ -85,7 +85,7 @@ def _journals(args: Arguments) -> list[Journal]:
     """Those of the latest cluster: all lives that overlap, one with another, the one that ended last."""
     by_cluster: dict[str, list[Journal]] = {}
     for cluster, data in _files(args):
-        if journal := list(_events(data)):
+        if journal := list(entries(data)):
             by_cluster.setdefault(cluster, []).append(journal)
     if not by_cluster:
         raise RaybootdError(
@@ -115,15 +115,7 @@ def _files(args: Arguments) -> Iterator[tuple[str, bytes]]:
             yield cluster, data
 
 
-def _events(data: bytes) -> Iterator[Event]:
-    for line in data.splitlines():
-        try:
-            yield msgspec.json.decode(line, type=Event)
-        except (msgspec.DecodeError, UnicodeError):
-            continue  # a host that lost power leaves half a line
-
-
-def _render(fault: Fault | None, ending: Event | None) -> str:
+def _render(fault: Fault | None, ending: Entry | None) -> str:
     failed = ending is not None and bool(ending.code)
     if fault is None:
         return ending.message if ending and failed else "nothing has failed"

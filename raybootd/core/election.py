@@ -1,18 +1,35 @@
 """One voter's part in choosing the head, and in recording the head's claim to the command.
 
-Each epoch belongs to one rank (epoch 1 to voter 0, 2 to voter 1, and so on round), so two heads
-never share one, even where a voter has lost its disk.
+Why an epoch never has two heads: each epoch belongs to one rank (epoch 1 to voter 0, 2 to voter 1,
+and so on round), and a voter stands only in an epoch of its own, higher than any that it has seen.
+That holds even where voters have lost their disks. A majority is needed besides, and each of its
+voters has stored the epoch before it answers, and from then on ignores heads of earlier ones.
+
+Why an attempt never runs twice: a head starts attempt N only once a majority has stored its claim to
+N. Any later head was elected by a majority, which shares a voter with that one. Votes carry the
+voters' claims, so the later head learns of N and claims N + 1 at the least. A voter that may have
+lost a claim is blank, and does not count until it has copied the records of a majority.
+
+Why two attempts never overlap: a head may run the command only for a lease, counted from when it sent
+the last beat that a majority confirmed, and its keeper ends the command when the lease runs out.
+That majority too shares a voter with the one that elects the next head. Each vote says for how long
+its voter has confirmed no head, so the next head knows the latest moment at which the old lease can
+have begun, and waits until it has ended. This needs clocks that run at about the same rate, but
+never clocks that agree.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from raybootd.core.effects import CallVoter, StoreVote
 from raybootd.core.messages import Claim, Leader, VoterRecord, VoterReply, VoterRequest, VoterRequestKind
 
 TICK = 0.25
 TICKS_A_BEAT = 4
+# For how long a voter's reply counts.
 FRESH = 2.5
 COLD_START_WAIT = 30.0
 # For each voter ahead in line: if it answers, and so should stand soon; and if it does not.
@@ -22,22 +39,11 @@ RESIGNED_WAIT = 10.0
 
 
 @dataclass(frozen=True)
-class StoreVote:
-    """Write this to disk before any later effect, and before answering."""
-
-    record: VoterRecord
-
-
-@dataclass(frozen=True)
-class CallVoter:
-    to: int
-    ask: VoterRequest
-
-
-@dataclass(frozen=True)
 class Elected:
     lead: Leader
     reason: str
+    # No majority has confirmed an earlier head for at least this many seconds.
+    quiet: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Deposed:
     reason: str
 
 
+# A StoreVote must be on disk before any later effect, and before a reply.
 Effect = StoreVote | CallVoter | Elected | Deposed
 
 
@@ -65,6 +72,7 @@ class _Campaign:
     epoch: int
     started: float
     votes: dict[int, VoterRecord] = field(default_factory=dict)
+    quiet: float = math.inf
 
 
 def highest(claims: Iterable[Claim | None]) -> Claim | None:
@@ -87,10 +95,10 @@ class Election:
         self.record = record
         self.lead = lead
         self.head_alive = record.head is not None and record.head.rank != me.rank
-        self.eligible = True
+        self.eligible = False
         self.serving = 0
         self._started = now
-        self._views: dict[int, tuple[VoterReply, float]] = {}
+        self._replies: dict[int, tuple[VoterReply, float]] = {}
         self._campaign: _Campaign | None = None
         self._quorum_since: float | None = None
         self._resigned_until = now
@@ -101,6 +109,10 @@ class Election:
         self._beat = 0
         self._acks: dict[int, VoterRequest] = {}
         self._led_since = 0
+        # When each of the last few beats was first sent.
+        self._beats_sent: dict[int, float] = {}
+        # When this head sent the last beat that a majority has confirmed. Its lease counts from then.
+        self.confirmed_at = -math.inf
 
     @property
     def head(self) -> Leader | None:
@@ -116,23 +128,21 @@ class Election:
     def confirmed(self) -> Claim | None:
         """This head's claim, once a majority has stored it."""
         claim = self.record.claim
-        stored = 1 + sum(ask.claim == claim for ask in self._acks.values())
+        stored = 1 + sum(request.claim == claim for request in self._acks.values())
         return claim if self.lead and stored >= self.rules.majority else None
 
     @property
     def unconfirmed(self) -> float:
         """Seconds, counted in beats sent, since a majority last confirmed this head."""
-        beats = [self._beat, *sorted((ask.beat for ask in self._acks.values()), reverse=True)]
-        last = beats[self.rules.majority - 1] if len(beats) >= self.rules.majority else 0
-        return (self._beat - max(last, self._led_since)) * TICK * TICKS_A_BEAT
+        return (self._beat - max(self._confirmed_beat(), self._led_since)) * TICK * TICKS_A_BEAT
 
-    def restore(self, unconfirmed: float) -> None:
-        """A head's new agent counts on from where the last one was."""
-        self._beat = round(unconfirmed / (TICK * TICKS_A_BEAT)) + 1
+    def _confirmed_beat(self) -> int:
+        beats = [self._beat, *sorted((request.beat for request in self._acks.values()), reverse=True)]
+        return beats[self.rules.majority - 1] if len(beats) >= self.rules.majority else -1
 
     def successors(self, now: float) -> list[int]:
         """The other voters that answer and could be head."""
-        return sorted(rank for rank, view in self._fresh(now).items() if view.eligible)
+        return sorted(rank for rank, reply in self._fresh(now).items() if reply.eligible)
 
     def failover_possible(self, now: float) -> bool:
         """Whether the others would still be a majority without this voter."""
@@ -145,7 +155,7 @@ class Election:
         if self.lead:
             if self._ticks % TICKS_A_BEAT:
                 return []
-            self._beat += 1
+            self._next_beat(now)
             return self._assert_lead() + self._renew(now)
         self._quiet += 1
         if self.record.head and self._quiet * TICK > FRESH and self.rules.voters > 1 and not self._fresh(now):
@@ -155,38 +165,47 @@ class Election:
             return []
         return self._survey() + self._consider(now)
 
-    def receive(self, ask: VoterRequest, now: float) -> tuple[VoterReply, list[Effect]]:
+    def consider(self, now: float) -> list[Effect]:
+        """Something has changed that may let this voter stand, so it need not wait for the next tick."""
+        return [] if self.head else self._survey() + self._consider(now)
+
+    def receive(self, request: VoterRequest, now: float) -> tuple[VoterReply, list[Effect]]:
         effects: list[Effect] = []
-        if ask.kind == "lead" and ask.lead:
-            agreed = self._follow(ask.lead, ask, effects)
+        if request.kind == "lead" and request.lead:
+            agreed = self._follow(request.lead, request, effects)
         else:
-            if ask.kind == "survey":
-                self._not_leading(ask.rank, ask.incarnation, ask.epoch, ask.favourite)
-            agreed = self._would_vote(ask)
-            if agreed and ask.kind == "vote":
-                agreed = ask.epoch > self.record.epoch
+            if request.kind == "survey":
+                self._not_leading(request.rank, request.incarnation, request.epoch, request.favourite)
+            agreed = self._would_vote(request)
+            if agreed and request.kind == "vote":
+                agreed = request.epoch > self.record.epoch
                 if agreed:
                     self._campaign = None
-                    effects += self._store(epoch=ask.epoch)
+                    effects += self._store(epoch=request.epoch)
         me, eligible = self.me, self._may_stand(now)
-        view = VoterReply(
-            me.rank, me.incarnation, self.record, agreed, eligible, self.lead, self.serving, self._favourite
-        )
-        return view, effects
+        leading = self.lead, self.serving, self._favourite
+        quiet = max(0, self._quiet - 1) * TICK
+        return VoterReply(me.rank, me.incarnation, self.record, agreed, eligible, *leading, quiet), effects
 
-    def answered(self, ask: VoterRequest, view: VoterReply, now: float) -> list[Effect]:
-        self._views[view.rank] = view, now
-        if self.lead and view.leading and self._outranked_by(view.leading, view.serving):
-            return self._yield_to(view.leading)
-        if ask.kind == "vote":
-            return self._count(ask, view)
-        if ask.kind == "lead":
-            if view.agreed and self.lead and ask.epoch == self.lead.epoch:
-                self._acks[view.rank] = ask
+    def answered(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Effect]:
+        self._replies[reply.rank] = reply, now
+        if (
+            self.lead
+            and reply.leading
+            and self._outranked_by(reply.leading, reply.serving, reply.record.claim)
+        ):
+            return self._yield_to(reply.leading)
+        if request.kind == "vote":
+            return self._count(request, reply, now)
+        if request.kind == "lead":
+            if reply.agreed and self.lead and request.epoch == self.lead.epoch:
+                self._acks[reply.rank] = request
+                sent = self._beats_sent.get(self._confirmed_beat(), -math.inf)
+                self.confirmed_at = max(self.confirmed_at, sent)
             return []
-        if not view.leading:
-            self._not_leading(view.rank, view.incarnation, _last_head(view.record), view.favourite)
-        elif view.leading == self.record.head:
+        if not reply.leading:
+            self._not_leading(reply.rank, reply.incarnation, _last_head(reply.record), reply.favourite)
+        elif reply.leading == self.record.head:
             self.head_alive, self._quiet = True, 0
         return self._copy_record(now) + self._consider(now)
 
@@ -225,10 +244,10 @@ class Election:
         if head and head.rank == rank and (last_head >= head.epoch or incarnation != head.incarnation):
             self.head_alive, self._favourite = False, favourite
 
-    def _would_vote(self, ask: VoterRequest) -> bool:
-        if (head := self.head) and head.incarnation != ask.incarnation:
+    def _would_vote(self, request: VoterRequest) -> bool:
+        if (head := self.head) and head.incarnation != request.incarnation:
             return False
-        return self._claim_allows(ask.incarnation)
+        return self._claim_allows(request.incarnation)
 
     def _claim_allows(self, incarnation: str) -> bool:
         claim = self.record.claim
@@ -236,18 +255,18 @@ class Election:
             return True
         return claim.attempt < (self.rules.retries or 0)
 
-    def _follow(self, lead: Leader, ask: VoterRequest, effects: list[Effect]) -> bool:
+    def _follow(self, lead: Leader, request: VoterRequest, effects: list[Effect]) -> bool:
         if self.lead:
-            if not self._outranked_by(lead, ask.serving):
+            if not self._outranked_by(lead, request.serving, request.claim):
                 return False
             effects += self._yield_to(lead)
-        if lead.epoch < self.record.epoch or not self._same_run(ask.claim):
+        if lead.epoch < self.record.epoch or not self._same_run(request.claim):
             return False
         self.head_alive, self._quiet = True, 0
         if self._must_copy() and lead.epoch != self.record.epoch:
             return False
         self._campaign = self._favourite = None
-        effects += self._store(epoch=lead.epoch, head=lead, claim=highest([ask.claim, self.record.claim]))
+        effects += self._store(epoch=lead.epoch, head=lead, claim=highest([request.claim, self.record.claim]))
         return True
 
     def _same_run(self, claim: Claim | None) -> bool:
@@ -258,7 +277,7 @@ class Election:
         return self.record.head is None and self.rules.retries is not None
 
     def _copy_record(self, now: float) -> list[Effect]:
-        records = [view.record for view in self._fresh(now).values() if view.record.head]
+        records = [reply.record for reply in self._fresh(now).values() if reply.record.head]
         if not self._must_copy() or len(records) < self.rules.majority:
             return []
         heads = [record.head for record in records if record.head]
@@ -284,28 +303,28 @@ class Election:
         return group if len(group) >= self.rules.majority else None
 
     def _consider(self, now: float) -> list[Effect]:
-        views = self._fresh(now)
-        willing = {rank: view.record for rank, view in views.items() if view.agreed}
-        led = self.lead or self.head or any(view.leading for view in views.values())
+        replies = self._fresh(now)
+        willing = {rank: reply.record for rank, reply in replies.items() if reply.agreed}
+        led = self.lead or self.head or any(reply.leading for reply in replies.values())
         if led or not self._may_stand(now) or not self._quorum(willing | {self.me.rank: self.record}):
             self._quorum_since = None
             return []
         if self._quorum_since is None:
             self._quorum_since = now
-        if self._campaign or now < max(self._cut_off_until, self._turn(views, self._quorum_since)):
+        if self._campaign or now < max(self._cut_off_until, self._turn(replies, self._quorum_since)):
             return []
         return self._stand(now)
 
-    def _turn(self, views: dict[int, VoterReply], quorum_since: float) -> float:
+    def _turn(self, replies: dict[int, VoterReply], quorum_since: float) -> float:
         """When this voter may stand, having given those ahead of it in line their chance."""
         line = sorted(range(self.rules.voters), key=lambda rank: (rank != self._favourite, rank))
         former = self.record.head.rank if self.record.head else None
         ahead = [
             rank
             for rank in line[: line.index(self.me.rank)]
-            if (views[rank].eligible if rank in views else rank != former)
+            if (replies[rank].eligible if rank in replies else rank != former)
         ]
-        wait = sum(TURN_WAIT if rank in views else ABSENT_WAIT for rank in ahead)
+        wait = sum(TURN_WAIT if rank in replies else ABSENT_WAIT for rank in ahead)
         if ahead and self.record.head is None:
             return max(quorum_since + wait, self._started + COLD_START_WAIT * self.me.rank)
         return quorum_since + wait
@@ -313,25 +332,26 @@ class Election:
     def _renew(self, now: float) -> list[Effect]:
         """A voter that has promised a later epoch ignores this head, until the head wins a later one still."""
         assert self.lead
-        views = self._fresh(now).values()
-        ignored = any(view.record.epoch > self.lead.epoch for view in views)
-        if not ignored or self._campaign or any(view.leading for view in views):
+        replies = self._fresh(now).values()
+        ignored = any(reply.record.epoch > self.lead.epoch for reply in replies)
+        if not ignored or self._campaign or any(reply.leading for reply in replies):
             return []
         return self._stand(now)
 
     def _stand(self, now: float) -> list[Effect]:
-        last = max([self.record.epoch, *(view.record.epoch for view, _ in self._views.values())])
+        last = max([self.record.epoch, *(reply.record.epoch for reply, _ in self._replies.values())])
         epoch = last + 1 + (self.me.rank - last) % self.rules.voters
         self._campaign = _Campaign(epoch, now)
-        return self._store(epoch=epoch) + self._to_others(self._ask("vote", epoch)) + self._tally()
+        return self._store(epoch=epoch) + self._to_others(self._request("vote", epoch)) + self._tally(now)
 
-    def _count(self, ask: VoterRequest, view: VoterReply) -> list[Effect]:
-        if not (self._campaign and view.agreed and ask.epoch == self._campaign.epoch):
+    def _count(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Effect]:
+        if not (self._campaign and reply.agreed and request.epoch == self._campaign.epoch):
             return []
-        self._campaign.votes[view.rank] = view.record
-        return self._tally()
+        self._campaign.votes[reply.rank] = reply.record
+        self._campaign.quiet = min(self._campaign.quiet, reply.quiet)
+        return self._tally(now)
 
-    def _tally(self) -> list[Effect]:
+    def _tally(self, now: float) -> list[Effect]:
         assert self._campaign
         records = self._quorum(self._campaign.votes | {self.me.rank: self.record})
         if records is None:
@@ -341,20 +361,32 @@ class Election:
         if self.lead and claim and claim.claimant != self.me.incarnation and claim != self.record.claim:
             effects = [Deposed("another head has carried the run on in the meantime")]
         self.lead = replace(self.lead or self.me, epoch=self._campaign.epoch)
+        quiet = min(self._campaign.quiet, max(0, self._quiet - 1) * TICK)
         self._campaign = self._favourite = self._quorum_since = None
         self._acks.clear()
+        self._quiet = 0  # a head confirms itself
+        self._next_beat(now)
         self._led_since = self._beat
         self.head_alive = False
         effects += self._store(head=self.lead, claim=claim and replace(claim, epoch=self.lead.epoch))
         reason = f"{len(records)} of {self.rules.voters} voters agreed"
-        return [*effects, Elected(self.lead, reason), *self._assert_lead()]
+        return [*effects, Elected(self.lead, reason, quiet), *self._assert_lead()]
 
     # Leading
 
-    def _outranked_by(self, rival: Leader, serving: int) -> bool:
+    def _next_beat(self, now: float) -> None:
+        self._beat += 1
+        self._beats_sent[self._beat] = now
+        self._beats_sent.pop(self._beat - 10, None)
+
+    def _outranked_by(self, rival: Leader, serving: int, rivals_claim: Claim | None) -> bool:
+        """Which of two heads stays. The later one has the store's newest copy, or runs the newest attempt."""
         assert self.lead
-        if self.rules.store:
-            return rival.epoch > self.lead.epoch
+        later, claim = (
+            (rival, rivals_claim) if rival.epoch > self.lead.epoch else (self.lead, self.record.claim)
+        )
+        if self.rules.store or (claim and claim.claimant == later.incarnation):
+            return later is rival
         return (serving, rival.epoch) > (self.serving, self.lead.epoch)
 
     def _yield_to(self, rival: Leader) -> list[Effect]:
@@ -365,27 +397,27 @@ class Election:
     def _step_down(self, reason: str) -> list[Effect]:
         self.lead = self._campaign = None
         self.head_alive = False
-        self._views.clear()
+        self._replies.clear()
         return [Deposed(reason)]
 
     def _assert_lead(self) -> list[Effect]:
         assert self.lead
-        ask = self._ask("lead", self.lead.epoch)
+        request = self._request("lead", self.lead.epoch)
         return self._to_others(
-            replace(ask, lead=self.lead, claim=self.record.claim, serving=self.serving, beat=self._beat)
+            replace(request, lead=self.lead, claim=self.record.claim, serving=self.serving, beat=self._beat)
         )
 
     def _survey(self) -> list[Effect]:
-        return self._to_others(self._ask("survey", _last_head(self.record)))
+        return self._to_others(self._request("survey", _last_head(self.record)))
 
-    def _ask(self, kind: VoterRequestKind, epoch: int) -> VoterRequest:
+    def _request(self, kind: VoterRequestKind, epoch: int) -> VoterRequest:
         return VoterRequest(kind, self.me.rank, self.me.incarnation, epoch, favourite=self._favourite)
 
-    def _to_others(self, ask: VoterRequest) -> list[Effect]:
-        return [CallVoter(rank, ask) for rank in range(self.rules.voters) if rank != self.me.rank]
+    def _to_others(self, request: VoterRequest) -> list[Effect]:
+        return [CallVoter(rank, request) for rank in range(self.rules.voters) if rank != self.me.rank]
 
     def _fresh(self, now: float) -> dict[int, VoterReply]:
-        return {rank: view for rank, (view, at) in self._views.items() if now - at <= FRESH}
+        return {rank: reply for rank, (reply, at) in self._replies.items() if now - at <= FRESH}
 
     def _store(self, **changes: object) -> list[Effect]:
         before, self.record = self.record, replace(self.record, **changes)

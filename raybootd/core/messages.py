@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 FORMAT = 1
 
@@ -111,6 +111,8 @@ class VoterReply(Message, frozen=True):
     leading: Leader | None = None
     serving: Count = 0
     favourite: Rank | None = None
+    # At least this many seconds have passed since this voter last confirmed any head.
+    quiet: float = 0.0
 
 
 # Between a member and the voters
@@ -128,6 +130,8 @@ class Sighting(Message, frozen=True):
     incarnation: str
     rank: Rank | None = None
     head: Leader | None = None
+    # `raybootd stop` came while there was no head to pass it on.
+    stopping: bool = False
 
 
 # Between a member and the head
@@ -141,6 +145,9 @@ class Compatibility(Message, frozen=True):
     store: bool
     ray: str
     python: str
+    # None under `serve`, and from releases that did not send them.
+    retries: Count | None = None
+    silence_timeout: float | None = None
 
 
 class Report(Message, frozen=True):
@@ -150,7 +157,7 @@ class Report(Message, frozen=True):
     incarnation: str
     address: str
     port: Port
-    terms: Compatibility
+    compatibility: Compatibility = field(name="terms")
     rank: Rank | None = None
     # A head gave this node its rank, so another head may give it another.
     rank_given: bool = False
@@ -163,11 +170,14 @@ class Report(Message, frozen=True):
     drain: bool = False
     leaving: bool = False
     fault: Fault | None = None
+    # The last roll call that this node has answered.
     roll: Count = 0
     stop_signal: Annotated[int, Meta(ge=0, le=64)] = 0
     run: str = ""
     # Seconds spent in each phase of bring-up, once the node has been ready.
     bring_up: dict[str, float] | None = None
+    # Something for `status` to show that does not keep the node from being ready.
+    remark: str = ""
 
 
 class Session(Message, frozen=True):
@@ -197,23 +207,26 @@ class Assignment(Message, frozen=True):
     run: str = ""
     # No other head could carry the run on.
     final: bool = False
+    # Rises when the command has failed. Each member then looks for faults of its own, and reports this number.
     roll: Count = 0
     outcome: Outcome | None = None
 
 
 class Join(Message, frozen=True):
-    """A report. The head holds it until the place is no longer the one numbered `seen`."""
+    """A report. The head holds it until the assignment is no longer the one numbered `seen`."""
 
     report: Report
     seen: str = ""
     # The most seconds for which the head may hold it.
     hold: float = 30.0
+    # By the sender's monotonic clock, so that the head can tell a report that a later one has overtaken.
+    sent: float = 0.0
 
 
 class JoinReply(Message, frozen=True):
-    """The answer to a `Join`: a place, a refusal, or neither from an agent that is not this member's head."""
+    """The answer to a `Join`: an assignment, a refusal, or neither from an agent that is not this member's head."""
 
-    place: Assignment | None = None
+    assignment: Assignment | None = field(default=None, name="place")
     number: str = ""
     progress: str = ""
     refusal: str = ""
@@ -256,6 +269,8 @@ class Order(Message, frozen=True):
     seconds: Annotated[float, Meta(ge=0, le=10)] = 0.0
     node: str = ""
     nodes: Count | None = None
+    # Another agent sends this `stop` to all of its peers, so the receiver need not.
+    passed_on: bool = False
 
 
 class Target(Struct, frozen=True):
@@ -270,3 +285,5 @@ class Answer(Message, frozen=True):
     text: str = ""
     fault: Fault | None = None
     env: dict[str, str] = {}
+    # For `why`: the cluster has been whole again since the fault.
+    recovered: bool = False

@@ -1,13 +1,16 @@
 """The head's list of members: who has a seat, who waits, and who has gone."""
 
 import heapq
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from raybootd.core.hostlist import fold
 from raybootd.core.messages import Compatibility, Fault, NodeStatus, Report, Role
 from raybootd.core.silence import FROZEN_AFTER, KEEPALIVE_SILENCE, PROBE_PERIOD, Probe
+from raybootd.core.units import show_duration
 
+# A head that finds most others silent at once may be the one that is cut off, and waits this many timeouts.
 SELF_SUSPICION = 3
 STARTS_AT_ONCE = 256
 START_PATIENCE = 15.0
@@ -37,6 +40,8 @@ class Limits:
     expected: tuple[str, ...]
     silence_timeout: float
     dedicated_head: bool = False
+    # The head runs a raylet for tasks in any case. Only that of a standing cluster with a store need not.
+    head_needs_seat: bool = True
 
 
 @dataclass(eq=False)
@@ -49,7 +54,12 @@ class Member:
     released: bool = False
     drain: bool = False
     polls: int = 0
+    # When it sent its report, by its own clock.
+    reported_at: float = 0.0
     lost: bool = False
+    # It is silent, but the head may be the one that is cut off.
+    doubted: bool = False
+    # Seconds, counted in probes, for which nothing on its host has answered; and for which its agent has refused.
     silent: float = 0.0
     refused: float = 0.0
     # For how long it has held no poll.
@@ -67,12 +77,12 @@ class Member:
     @property
     def ready(self) -> bool:
         report = self.report
-        in_ray = bool(self.alive) and self.alive == report.node_id
+        in_ray = bool(self.alive) and self.alive == report.node_id and not self.doubted
         return self.seated and in_ray and report.phase == "up" and not report.unready and not self.drain
 
     @property
     def state(self) -> str:
-        if self.lost:
+        if self.lost or self.doubted:
             return "lost"
         if self.report.phase != "up":
             return self.report.phase
@@ -84,7 +94,7 @@ class Roster:
     """Each change costs the same whatever the cluster's size; `touched` collects whom it concerns."""
 
     limits: Limits
-    terms: Compatibility
+    compatibility: Compatibility
     head_rank: int
     head_name: str
     members: dict[int, Member] = field(default_factory=dict)
@@ -128,7 +138,7 @@ class Roster:
 
     def mismatch(self, report: Report) -> str:
         """Why this node cannot be of this cluster; empty if it can."""
-        ours, theirs = self.terms, report.terms
+        ours, theirs = self.compatibility, report.compatibility
         differences = [
             (f"runs `raybootd {theirs.mode}`", f"runs `raybootd {ours.mode}`", "use the same line"),
             (
@@ -138,6 +148,8 @@ class Roster:
             ),
             (_store(theirs), _store(ours), "give the same --head-store"),
         ]
+        if ours.retries is not None and theirs.retries is not None:
+            differences.append((_retries(theirs), _retries(ours), "give the same"))
         # A Ray that already runs is not affected by an upgrade on disk.
         if not report.node_id:
             differences += [
@@ -169,7 +181,7 @@ class Roster:
             effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
         if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
             effects.append(Noted(report.fault))
-        member.lost = False
+        member.lost = member.doubted = False
         member.silent = member.refused = member.unheard = 0.0
         self._forget_former_rank(report, rank)
         self.refusals.pop(report.hostname, None)
@@ -212,10 +224,14 @@ class Roster:
             member.alive, member.dead = "", node_id
         self._update(member)
 
-    def probed(self, results: dict[int, tuple[Probe, Probe]]) -> list[Effect]:
-        """One round of probes of the agent and raylet of members that hold no poll."""
+    def probed(self, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False) -> list[Effect]:
+        """One round of probes of the agent and raylet of members that hold no poll.
+
+        With `cut_off`, the silence may be this head's own, and a successor would inherit whatever it tells Ray.
+        """
         effects: list[Effect] = []
-        suspects = [self.members[rank] for rank in results if rank in self.unheard]
+        sent = (rank for rank, probes in results.items() if Probe.NOT_SENT not in probes)
+        suspects = [self.members[rank] for rank in sent if rank in self.unheard]
         for member in suspects:
             _, raylet = probes = results[member.rank]
             member.silent = member.silent + PROBE_PERIOD if probes == (Probe.SILENT,) * 2 else 0.0
@@ -231,7 +247,13 @@ class Roster:
         if others >= 3 and sum(member.silent > 0 for member in suspects) * 2 > others:
             timeout *= SELF_SUSPICION
         for member in suspects:
-            if member.silent >= timeout:
+            if cut_off and member.silent and member.report.node_id not in ("", member.dead):
+                # Once the network is back, it still has half of the timeout in which to return.
+                member.silent = min(member.silent, self.limits.silence_timeout / 2)
+                if member.unheard >= timeout and not member.doubted:
+                    member.doubted = True
+                    self._update(member)
+            elif member.silent >= timeout:
                 effects += self._lose(member, "host", "the host stopped answering", member.silent)
             elif member.refused >= self.limits.silence_timeout:
                 effects += self._lose(member, "agent", "the agent is gone", member.refused)
@@ -265,12 +287,21 @@ class Roster:
 
     def open_seats(self) -> None:
         self.seating = True
-        for rank in sorted(self.waiting):
+        for rank in sorted(self.members):
             self._update(self.members[rank])
+
+    @property
+    def next_release(self) -> float:
+        """When a member that waits to start Ray may do so at the latest."""
+        return (
+            next(iter(self._starting.values())) + START_PATIENCE
+            if self._queue and self._starting
+            else math.inf
+        )
 
     def release(self, now: float) -> None:
         """Let seated members start Ray, no more at once than GCS keeps up with."""
-        while self._starting and now - next(iter(self._starting.values())) > START_PATIENCE:
+        while self._starting and now >= next(iter(self._starting.values())) + START_PATIENCE:
             del self._starting[next(iter(self._starting))]
         while self._queue and len(self._starting) < STARTS_AT_ONCE:
             rank = next(iter(self._queue))
@@ -303,19 +334,34 @@ class Roster:
             self._queue[member.rank] = None
 
     def _fill_seats(self, changed: Member) -> None:
-        if changed.rank == self.head_rank and changed.rank in self.waiting:
-            self._seat(changed)
         head = self.members.get(self.head_rank)
-        reserved = head is None and not self.limits.dedicated_head
-        room = (self.limits.maximum or len(self.members) + 1) - len(self.seated) - reserved
-        # One that runs Ray already comes first, so that no work is thrown away. When a spare has
-        # become head, that takes the cluster one past its maximum.
-        in_ray = changed.report.node_id and (room > 0 or changed.alive == changed.report.node_id)
+        if (
+            head
+            and self.head_rank in self.waiting
+            and (self.limits.head_needs_seat or not self._counts(head))
+        ):
+            self._seat(head)
+        # One that Ray has alive comes first, so that no work is thrown away.
+        in_ray = changed.report.node_id and (changed.alive == changed.report.node_id or self._room() > 0)
         if in_ray and changed.rank in self.waiting:
             self._seat(changed)
-            room -= 1
-        for rank in heapq.nsmallest(room, self.waiting) if self.seating and room > 0 else []:
-            self._seat(self.members[rank])
+        # A spare that has become head needs a seat that another has. The highest rank gives up its own.
+        while self.seating and self._room() < 0 and (others := self.seated - {self.head_rank}):
+            member = self.members[min(others, key=lambda rank: (bool(self.members[rank].alive), -rank))]
+            member.seated = False
+            self.waiting.add(member.rank)
+            self._file(member)
+        if self.seating and self.waiting and (room := self._room()) > 0:
+            for rank in heapq.nsmallest(room, self.waiting):
+                self._seat(self.members[rank])
+
+    def _room(self) -> int:
+        reserved = (
+            self.head_rank not in self.members
+            and self.limits.head_needs_seat
+            and not self.limits.dedicated_head
+        )
+        return (self.limits.maximum or len(self.members) + 1) - len(self.seated) - reserved
 
     def _seat(self, member: Member) -> None:
         member.seated = True
@@ -346,7 +392,7 @@ class Roster:
         """Hosts that should be here, and have never come or have gone."""
         names = dict(enumerate(self.limits.expected))
         for rank, member in self.members.items():
-            if member.gone:
+            if member.gone or member.doubted:
                 names[rank] = member.name
             else:
                 names.pop(rank, None)
@@ -382,14 +428,26 @@ class Roster:
     def statuses(self) -> list[NodeStatus]:
         return [
             NodeStatus(
-                m.name, rank, m.report.address, self.role(m), m.state, m.report.restarts, m.report.unready
+                m.name,
+                rank,
+                m.report.address,
+                self.role(m),
+                m.state,
+                m.report.restarts,
+                m.report.unready or m.report.remark,
             )
             for rank, m in sorted(self.members.items())
         ]
 
 
-def _store(terms: Compatibility) -> str:
-    return "has a --head-store" if terms.store else "has no --head-store"
+def _store(node: Compatibility) -> str:
+    return "has a --head-store" if node.store else "has no --head-store"
+
+
+def _retries(node: Compatibility) -> str:
+    """With retries, the silence timeout sets the lease that keeps two attempts apart."""
+    lease = f" and --silence-timeout {show_duration(node.silence_timeout or 0)}" if node.retries else ""
+    return f"has --retries {node.retries}{lease}"
 
 
 def _mark(ranks: set[int], rank: int, member: bool) -> None:

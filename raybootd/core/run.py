@@ -14,6 +14,8 @@ from raybootd.errors import UNAVAILABLE
 
 # In silence timeouts: how long a head without a majority lets a command run that another could repeat.
 LEASE = 2
+# When the lease ends the command gets SIGTERM, and this much later SIGKILL.
+LEASE_GRACE = 5.0
 FENCE_MARGIN = 3.0
 ROLL_CALL_MARGIN = 3.0
 # A command whose cluster has gone cannot finish anything, so it is not given its whole grace.
@@ -52,7 +54,12 @@ class ClusterFacts:
     stop_signal: int = 0
     # None while the command runs or has not started; else its status as in `subprocess`.
     exit: int | None = None
+    # The command has exited, but other processes of its group still run.
+    group_lives: bool = False
+    # The keeper has begun to end the command, since its lease was not renewed.
+    lease_expired: bool = False
     confirmed: Claim | None = None
+    # Seconds since this head sent the last beat that a majority confirmed.
     unconfirmed: float = 0.0
     roll_answered: bool = False
     cause: Fault | None = None
@@ -103,14 +110,15 @@ class Run(Struct):
 
     @classmethod
     def take_over(
-        cls, id: str, head: str, incarnation: str, claim: Claim | None, policy: Policy, now: float
+        cls, head: str, incarnation: str, claim: Claim | None, policy: Policy, lease_began_by: float
     ) -> "Run":
+        """A former head's lease, if it has one, began no later than `lease_began_by`."""
         if claim is None:
-            return cls(id, head, incarnation, now)
+            return cls(incarnation, head, incarnation, 0.0)
         if claim.outcome:
-            return cls(claim.run, head, incarnation, now, claim, "recording")
-        fence = 0.0 if claim.claimant == incarnation else policy.lease + FENCE_MARGIN
-        return cls(claim.run, head, incarnation, now + fence, claim)
+            return cls(claim.run, head, incarnation, 0.0, claim, "recording")
+        fence = lease_began_by + policy.lease + LEASE_GRACE + FENCE_MARGIN
+        return cls(claim.run, head, incarnation, 0.0 if claim.claimant == incarnation else fence, claim)
 
     @property
     def attempt(self) -> int:
@@ -161,6 +169,10 @@ class Run(Struct):
         return []
 
     def _running(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+        if facts.lease_expired or (facts.exit is None and self._lease_over(facts, policy)):
+            reason = f"{self.head} lost the majority of the voters"
+            # The keeper's SIGTERM may have come already. Whatever code the command then gives, it did not finish.
+            return self._abort(reason, 0 if facts.lease_expired else signal.SIGTERM, now + LEASE_GRACE)
         if facts.exit == 0:
             return self._finish(self._command_ended(0, None))
         if facts.stop_signal:
@@ -172,8 +184,6 @@ class Run(Struct):
             longest_silence = SELF_SUSPICION * policy.silence_timeout
             self.phase, self.deadline = "roll call", now + longest_silence + ROLL_CALL_MARGIN
             return []
-        if facts.unconfirmed >= policy.lease and not policy.final(self.attempt):
-            return self._abort(f"{self.head} lost the majority of the voters", signal.SIGKILL, now)
         if facts.session != self.session:
             return self._abort("Ray's head was lost", signal.SIGTERM, now + min(policy.grace, ABORT_GRACE))
         if self._too_few(facts, policy, now):
@@ -186,9 +196,9 @@ class Run(Struct):
         return [SignalCommand(number, reason)]
 
     def _ending(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
-        if facts.exit is None:
-            unfenced = facts.unconfirmed >= policy.lease and not policy.final(self.attempt)
-            if self.deadline is not None and (unfenced or self._expired(now)):
+        # The grace belongs to the whole process group: a shell ends at once, while its children still save.
+        if facts.exit is None or (facts.group_lives and self.deadline is not None):
+            if self._expired(now) or (self.deadline and self._lease_over(facts, policy, LEASE_GRACE)):
                 self.deadline = None
                 return [SignalCommand(signal.SIGKILL, "its time is up")]
             return []
@@ -229,6 +239,9 @@ class Run(Struct):
         elif facts.unconfirmed >= policy.lease:
             text = f"the outcome is unknown: {self.head} could not tell a majority of the voters this one"
             self.phase, self.outcome = "done", Outcome(UNAVAILABLE, f"{text}: {self.claim.outcome.reason}")
+
+    def _lease_over(self, facts: ClusterFacts, policy: Policy, by: float = 0.0) -> bool:
+        return facts.unconfirmed >= policy.lease + by and not policy.final(self.attempt)
 
     def _stored(self, facts: ClusterFacts) -> bool:
         assert self.claim

@@ -3,9 +3,12 @@
 import enum
 from dataclasses import dataclass
 
+from raybootd.core.messages import Fault
+
 PROBE_PERIOD = 0.5
 # TCP keepalive breaks a held poll only after the other host has been silent for at least this long.
 KEEPALIVE_SILENCE = 1.0
+# A process that accepts connections and answers nothing for this long is frozen, not busy.
 FROZEN_AFTER = 55.0
 
 
@@ -15,6 +18,8 @@ class Probe(enum.Enum):
     ACCEPTS_BUT_NO_REPLY = "accepts but no reply"
     REFUSED = "refused"
     SILENT = "silent"
+    # This host could not send the probe, for want of descriptors or memory. That says nothing of the other.
+    NOT_SENT = "not sent"
 
 
 @dataclass
@@ -26,17 +31,19 @@ class HeadWatch:
     patience: int
     silent: float = 0.0
     refused: float = 0.0
-    mute: float = 0.0
+    frozen: float = 0.0
 
     def heard(self) -> None:
-        self.silent = self.refused = self.mute = 0.0
+        self.silent = self.refused = self.frozen = 0.0
 
     def probed(self, agent: Probe, gcs: Probe) -> None:
+        if Probe.NOT_SENT in (agent, gcs):
+            return
         if Probe.ANSWERED in (agent, gcs):
             self.heard()
         elif Probe.ACCEPTS_BUT_NO_REPLY in (agent, gcs):
             self.silent = self.refused = 0.0
-            self.mute += PROBE_PERIOD
+            self.frozen += PROBE_PERIOD
         elif Probe.REFUSED in (agent, gcs):
             self.silent = 0.0
             self.refused += PROBE_PERIOD
@@ -50,6 +57,10 @@ class HeadWatch:
             return "the head's host stopped answering"
         if self.refused >= self.timeout:
             return "the head's agent and GCS are gone"
-        if self.mute >= max(FROZEN_AFTER, self.timeout):
+        if self.frozen >= max(FROZEN_AFTER, self.timeout):
             return "the head's agent and GCS are frozen"
         return ""
+
+    def fault(self, head: str) -> Fault:
+        lag = max(self.silent, self.refused, self.frozen)
+        return Fault(head, "host" if self.silent else "agent", self.verdict, lag=lag)

@@ -4,6 +4,7 @@ import re
 import signal
 
 MAX_DURATION = 365 * 86400.0
+BY_OOM_KILLER = " from the kernel's out-of-memory killer"
 
 _SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,12})?|\.[0-9]{1,12}"

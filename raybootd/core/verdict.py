@@ -22,11 +22,17 @@ class Verdict(Struct):
         if self.fault is None or self.spent:
             first = True
         elif fault.blame == "command":
-            first = not self.cause(now)
+            # When one worker dies, its peers on other hosts often crash a moment later.
+            first = not self.cause(now) or (self.fault.blame == "command" and began < self.began)
         elif fault.minor:
             first = self.fault.minor or not self.cause(now)
         else:
-            first = self.fault.minor or self.healed is not None or began < self.began
+            first = (
+                self.fault.minor
+                or self.healed is not None
+                or began < self.began
+                or self.fault.blame == "command"
+            )
         if first:
             self.fault, self.began, self.healed, self.spent = fault, began, None, False
 

@@ -1,8 +1,11 @@
 """What one host can find out by itself."""
 
 import contextlib
+import json
 import os
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -15,7 +18,7 @@ from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, folders, ports
 from raybootd.host.checks import Finding
 from raybootd.host.gpus import Gpus
-from raybootd.rayctl import arguments, environment
+from raybootd.rayctl import arguments, environment, internals
 
 
 class Facts(Struct, frozen=True):
@@ -31,7 +34,7 @@ class Facts(Struct, frozen=True):
 
 
 def traits(plan: Plan, address: str, gpus: Gpus) -> dict[str, str]:
-    terms, visible = environment.terms(plan), gpus.visible(os.environ)
+    terms, visible = environment.compatibility(plan), gpus.visible(os.environ)
     found = {"Ray {}": terms.ray, "Python {}": terms.python, "raybootd {}": __version__}
     if interface := psutil.net_if_stats().get(addresses.own().get(address, "")):
         found["MTU {}"] = str(interface.mtu)
@@ -42,10 +45,11 @@ def traits(plan: Plan, address: str, gpus: Gpus) -> dict[str, str]:
 
 
 def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
-    terms = environment.terms(plan)
+    terms = environment.compatibility(plan)
     exempt = plan.settings.dedicated_head and rank == 0
     return [
         Finding("versions", "ok", f"raybootd {__version__}, Ray {terms.ray}, Python {terms.python}"),
+        _ray_internals(terms.ray),
         checks.open_files(),
         checks.processes(),
         checks.shared_memory(),
@@ -54,6 +58,32 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
         checks.gpu_count(gpus, None if exempt else plan.settings.gpus),
         checks.gpu_holders(gpus),
     ]
+
+
+def _ray_internals(version: str) -> Finding:
+    """A Ray that was tested is judged by its source, which is quick. A newer one is imported, in a child."""
+    limits, newer = (
+        internals.limits(has=internals.is_in_source),
+        internals.release(version) > internals.NEWEST_TESTED,
+    )
+    if newer:
+        asked = subprocess.run(
+            [sys.executable, "-P", "-m", internals.__name__], capture_output=True, text=True
+        )
+        limits = json.loads(asked.stdout.splitlines()[-1]) if asked.returncode == 0 else limits
+    limits += [
+        f"this Ray's `ray start` has no {name}, so that is left out" for name in arguments.lacking_options()
+    ]
+    tested = ".".join(map(str, internals.NEWEST_TESTED))
+    if newer:
+        limits.insert(
+            0, f"Ray {version} is newer than {tested}, the newest that this raybootd was tested with"
+        )
+    if not limits:
+        return Finding("Ray", "ok", "has all that raybootd uses")
+    return Finding(
+        "Ray", "warning", "; ".join(limits), f"if it misbehaves, upgrade raybootd or install Ray {tested}"
+    )
 
 
 def _folders(plan: Plan) -> list[Finding]:

@@ -14,6 +14,10 @@ from raybootd.host.gpus import Gpus
 FEW_PROCESSES = 4096
 SMALL_SHM = 1 << 30
 LITTLE_DISK = 1 << 30
+# With less than this, writes fail now or in a moment.
+FULL_DISK = 1 << 20
+# Under this many processes and threads, Ray does not even start.
+TOO_FEW_PROCESSES = 1024
 
 
 class Finding(Struct, frozen=True):
@@ -68,6 +72,25 @@ def disk(check: str, folder: Path) -> Finding:
         if free >= LITTLE_DISK
         else Finding(check, "warning", text, "free some space there")
     )
+
+
+def full_disk(*folders: Path) -> str:
+    """Why one of these folders cannot be written to; empty if all can."""
+    for folder in folders:
+        disk = os.statvfs(folder)
+        if disk.f_flag & os.ST_RDONLY:
+            return f"the disk of {folder} has turned read-only"
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < FULL_DISK:
+            return f"the disk of {folder} is full"
+        if disk.f_files and not disk.f_favail:
+            return f"the disk of {folder} has no inodes left"
+    return ""
+
+
+def exhausted(*folders: Path) -> str:
+    """What this host has too little of for Ray to run; empty if nothing."""
+    limit = limits.processes()
+    return str(processes()) if limit is not None and limit < TOO_FEW_PROCESSES else full_disk(*folders)
 
 
 def secret_mode(file: Path) -> Finding:

@@ -1,6 +1,7 @@
 """A node's state folder and Ray's temp folder: private, on local disk, and found again by the command line."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import socket
@@ -114,18 +115,57 @@ def node_folders(root: Path, cluster: str | None = None) -> list[Path]:
     return sorted((root / socket.gethostname()).glob(f"{cluster or '*'}/*/"))
 
 
+def _create(root: Path, node: Path) -> None:
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    mode = 0o750 if root.stat().st_mode & 0o077 == 0o050 else 0o700
+    for folder in (node.parent.parent, node.parent, node):
+        folder.mkdir(mode=mode, exist_ok=True)
+    (node / "lock").touch(mode=0o640)
+
+
 def create(root: Path, node: Path) -> None:
     """As open to the group as a service's state folder is; otherwise private."""
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        mode = 0o750 if root.stat().st_mode & 0o077 == 0o050 else 0o700
-        for folder in (node.parent.parent, node.parent, node):
-            folder.mkdir(mode=mode, exist_ok=True)
-        (node / "lock").touch(mode=0o640)
+        _create(root, node)
     except OSError as error:
         raise UsageError(
             f"cannot write the state folder {root}: {error.strerror}; give another --state-dir"
         ) from None
+
+
+class NodeFolders:
+    """The folders of a node that runs."""
+
+    def __init__(self, state: Path, logs: Path, temp: Path) -> None:
+        self.state, self.logs, self.temp = state, logs, temp
+        self._locks: dict[Path, int] = {}
+
+    def ray_temp(self, name: str) -> Path:
+        """That of the node's own Ray, or of the bare head beside it."""
+        return self.temp if name == "ray" else self.temp / "h"
+
+    def restore(self) -> None:
+        """Make them, or make them again after something has deleted them. Raises OSError."""
+        if not (self.state / "lock").exists():
+            root = self.state.parents[2]
+            # Once it was gone, anyone could put a folder of their own in its place.
+            if root in _private_candidates(_BASES) and os.path.lexists(root) and not _is_ours(root):
+                raise PermissionError(errno.EACCES, f"{root} now belongs to another user")
+            _create(root, self.state)
+        if not self.temp.exists():
+            mode = 0o700 | (self.state.stat().st_mode & 0o050)
+            self.temp.parent.mkdir(mode=mode, parents=True, exist_ok=True)
+            if not _is_ours(self.temp.parent):
+                raise PermissionError(errno.EACCES, f"{self.temp.parent} now belongs to another user")
+            self.temp.mkdir(mode=mode, exist_ok=True)
+        self.logs.mkdir(parents=True, exist_ok=True)
+        # The keeper's lock, by which the command line knows that the node runs, went with its file.
+        for path in (self.state / "lock", self.temp):
+            if path not in self._locks or not os.fstat(self._locks[path]).st_nlink:
+                if path in self._locks:
+                    os.close(self._locks.pop(path))
+                if (fd := lock(path)) is not None:
+                    self._locks[path] = fd
 
 
 def lock(path: Path, patience: float = 0.0) -> int | None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 OPEN_FILES = 65535
-BY_OOM_KILLER = " from the kernel's out-of-memory killer"
 _CGROUPS = Path("/sys/fs/cgroup")
 
 

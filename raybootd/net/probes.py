@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import socket
 
 from raybootd.core.silence import PROBE_PERIOD, Probe
 
 HELD = 30.0
+# Errors that tell of this host, not of the other.
+_OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 
 def keep_alive(sock: socket.socket) -> None:
@@ -21,7 +24,7 @@ def keep_alive(sock: socket.socket) -> None:
 
 
 async def connect(host: str, port: int, timeout: float = PROBE_PERIOD * 0.9) -> Probe:
-    """MUTE if the handshake completes. SILENT for port 0, which stands for a process that is not running."""
+    """Only the handshake. Port 0 stands for a process that is not running, and is SILENT."""
     if not port:
         return Probe.SILENT
     try:
@@ -29,10 +32,19 @@ async def connect(host: str, port: int, timeout: float = PROBE_PERIOD * 0.9) -> 
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
     except ConnectionRefusedError:
         return Probe.REFUSED
-    except OSError:
-        return Probe.SILENT
+    except OSError as error:
+        return Probe.NOT_SENT if error.errno in _OWN_TROUBLE else Probe.SILENT
     transport.abort()
     return Probe.ACCEPTS_BUT_NO_REPLY
+
+
+def can_open_socket() -> bool:
+    """If not, a call that has just failed says nothing of the other side."""
+    try:
+        socket.socket().close()
+    except OSError:
+        return False
+    return True
 
 
 async def until_closed(host: str, port: int) -> None:

@@ -40,16 +40,14 @@ class _Half(asyncio.Protocol):
 
 
 class Relay:
-    def __init__(self, sock: socket.socket) -> None:
-        self.port: int = sock.getsockname()[1]
-        self._socket = sock
+    def __init__(self) -> None:
         self._target: tuple[str, int] | None = None
         self._pointed = asyncio.Event()
         self._callers: set[_Caller] = set()
 
-    async def serve(self) -> None:
+    async def serve(self, sock: socket.socket) -> None:
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Caller(self), sock=self._socket, backlog=1024
+            lambda: _Caller(self), sock=sock, backlog=1024
         )
         try:
             await asyncio.Future()

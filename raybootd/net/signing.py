@@ -125,8 +125,11 @@ class Verifier:
         if seen is None or nonce in seen:
             return "recipient"
         seen.add(nonce)
-        if len(seen) >= NONCES_A_GENERATION:
+        # Callers that still sign for the generation before must not make the present one old too.
+        if recipient == self.recipient and len(seen) >= NONCES_A_GENERATION:
             self.recipient = self._new_generation()
+        elif len(seen) >= 2 * NONCES_A_GENERATION:
+            del self._generations[recipient]
         return None
 
     def reply_headers(self, nonce: str, status: int, body: bytes, refusal: str | None) -> dict[str, str]:

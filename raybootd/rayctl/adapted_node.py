@@ -2,14 +2,15 @@
 
 - Every exit of a process is reported, also the ones that `ray start --block` overlooks.
 - A process that Ray can live without is started again, where Ray would end the whole node.
-- The raylet waits neither for the dashboard nor for its own agents, and the dashboard asks no cloud for its metadata.
+- The raylet waits neither for the dashboard nor for its own agents.
+
+`internals` lists each private name that is used here, and the starter checks that list before it imports this.
 """
 
 import contextlib
 import os
 import re
 import signal
-import site
 import threading
 import time
 from pathlib import Path
@@ -17,44 +18,26 @@ from typing import Any
 
 from ray import NodeID, _raylet
 from ray._private import node as ray_node
-from ray._private import ray_constants, services
+from ray._private import services
 
 from raybootd.core.backoff import Backoff
+from raybootd.core.ray_names import DASHBOARD, GCS, OPTIONAL, RAYLET
 from raybootd.keeper import tree
-from raybootd.rayctl import handoff, logs
-from raybootd.rayctl.handoff import DASHBOARD, GCS, OPTIONAL, RAYLET, Exit
+from raybootd.rayctl import handoff, internals, logs
+from raybootd.rayctl.handoff import Exit
 
 POLL = 0.1
 REGISTRATION_TIMEOUT = 120
 
-_METHODS = (
-    "start_api_server",
-    "start_log_monitor",
-    "start_monitor",
-    "start_ray_client_server",
-    "start_gcs_server",
-    "get_gcs_client",
-    "get_logs_dir_path",
-    "get_session_dir_path",
-)
-_NEEDED = [
-    *((ray_node.Node, name) for name in _METHODS),
-    *((services, name) for name in ("start_ray_process", "RAYLET_EXECUTABLE", "get_node_ip_address")),
-]
 
-
-def lacking() -> str | None:
-    return next((name for owner, name in _NEEDED if not hasattr(owner, name)), None)
-
-
-def install(folder: Path, temp: Path, orders: handoff.Orders, home: Path) -> None:
-    AdaptedNode.folder, AdaptedNode.temp, AdaptedNode.bare = folder, temp, orders.bare
+def install(folder: Path, temp: Path, orders: handoff.Orders, limits: list[str]) -> None:
+    AdaptedNode.folder, AdaptedNode.temp, AdaptedNode.bare, AdaptedNode.limits = (
+        folder,
+        temp,
+        orders.bare,
+        limits,
+    )
     ray_node.Node = AdaptedNode
-    _give_dashboard_a_home(home)
-    if orders.loopback:
-        # The switch that keeps Ray on loopback also forbids workers, so this process alone lifts it.
-        ray_constants.ENABLE_RAY_CLUSTER = True
-        services.get_node_ip_address = lambda address=None: "127.0.0.1"
     if orders.bare:
         _hide_raylet(folder / "ray-bare-head")
 
@@ -75,26 +58,14 @@ def _hide_raylet(alias: Path) -> None:
     services.start_ray_process = start_ray_process
 
 
-def _give_dashboard_a_home(home: Path) -> None:
-    """Unless its HOME holds ray_bootstrap_config.yaml, it queries cloud metadata addresses, usage statistics on or off."""
-    start = services.start_ray_process
-
-    def start_ray_process(command: list[str], process_type: str, *args: Any, **options: Any) -> Any:
-        if process_type == DASHBOARD and os.environ.get("RAY_USAGE_STATS_ENABLED") != "1":
-            moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
-            options["env_updates"] = (options.get("env_updates") or {}) | moved
-        return start(command, process_type, *args, **options)
-
-    services.start_ray_process = start_ray_process
-
-
 class AdaptedNode(ray_node.Node):  # type: ignore[misc]
     folder: Path
     temp: Path
     bare: bool
+    limits: list[str]
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        self._progress = handoff.Progress()
+        self._progress = handoff.Progress(limits=self.limits)
         self._dashboard_options: dict[str, Any] | None = None
         self._dashboard_wanted = threading.Event()
         self._backoffs: dict[str, Backoff] = {}
@@ -133,8 +104,8 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 
     def _announce_agent(self) -> None:
         """The raylet waits for its dashboard agent to write down a port that is fixed anyway, and aborts after 15 s."""
-        if name := getattr(_raylet, "DASHBOARD_AGENT_LISTEN_PORT_NAME", None):  # older raylets do not wait
-            session = self.get_session_dir_path()
+        if not internals.lacking(internals.EARLY_REGISTRATION):
+            session, name = self.get_session_dir_path(), _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME
             _raylet.persist_port(session, self.node_id, name, self._ray_params.dashboard_agent_listen_port)
             self._agent_file = Path(session, _raylet.get_port_filename(self.node_id, name))
             os.utime(self._agent_file, (0, 0))

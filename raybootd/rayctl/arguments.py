@@ -1,23 +1,17 @@
 """The arguments of `ray start`: raybootd's own, merged with the user's."""
 
-import importlib.util
 import json
 import re
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
+from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL, Kind
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import limits, ports
+from raybootd.rayctl import internals
 
-# A `bare head` holds GCS and the dashboard and no resources, beside a worker on the same host.
-Kind = Literal["head", "bare head", "worker"]
 Options = dict[str, str | None]
-
-RANK_LABEL = "raybootd/rank"
-NAME_LABEL = "raybootd/name"
-BARE_LABEL = "raybootd/bare-head"
 
 _OURS = {
     "--head": "raybootd elects the head",
@@ -119,18 +113,23 @@ def user_options(plan: Plan, kind: Kind) -> Options:
     return merged
 
 
+def known_options() -> set[str] | None:
+    """Those of this Ray's `ray start`. Its source is read, since importing Ray is slow; None if that has moved."""
+    script = internals.source("ray.scripts.scripts")
+    return {*re.findall(r'"(--[a-z-]+)"', script), *_LOG_OPTIONS} if script else None
+
+
 def check(plan: Plan) -> None:
-    """Raises UsageError for options that `ray start` would refuse. Its source is read, since importing Ray is slow."""
+    """Raises UsageError for options that `ray start` would refuse."""
     given = user_options(plan, "head")
-    ray = importlib.util.find_spec("ray") if given else None
-    script = Path(ray.origin).with_name("scripts") / "scripts.py" if ray and ray.origin else None
-    known = (
-        {*re.findall(r'"(--[a-z-]+)"', script.read_text()), *_LOG_OPTIONS}
-        if script and script.exists()
-        else given
-    )
-    for name in given.keys() - known:
-        raise UsageError(f"`ray start` has no option {name}{suggestion(name, known)}")
+    if given and (known := known_options()):
+        for name in given.keys() - known:
+            raise UsageError(f"`ray start` has no option {name}{suggestion(name, known)}")
+
+
+def lacking_options() -> list[str]:
+    known = known_options()
+    return [name for name in internals.HIDDEN_FLAGS if known and name not in known]
 
 
 def fixed_ports(options: Options) -> dict[str, int]:
@@ -155,6 +154,8 @@ def build(plan: Plan, kind: Kind, rank: int, name: str, address: str, claims: po
         labels[BARE_LABEL] = "true"
     options = ours | user | {key: str(port) for key, port in chosen.items() if key.startswith("--")}
     options["--labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
+    for lacking in lacking_options():
+        options.pop(lacking, None)
     args = [key if value is None else f"{key}={value}" for key, value in options.items()]
     return Start(args, {key: str(port) for key, port in chosen.items() if key.isupper()}, chosen, moved)
 

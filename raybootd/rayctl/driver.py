@@ -2,7 +2,10 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping
+
+from raybootd.rayctl import internals
 
 
 def adopt(variables: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -14,6 +17,9 @@ def adopt(variables: Mapping[str, str | None]) -> dict[str, str | None]:
         else:
             os.environ[name] = value
     if "ray" in sys.modules:
+        if limits := internals.limits((internals.SWITCHING_CLUSTERS,)):
+            warnings.warn(f"raybootd: {limits[0]}", stacklevel=2)
+            return before
         # Ray has read these once, and kept them.
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader, Config

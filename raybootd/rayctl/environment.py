@@ -13,6 +13,7 @@ from raybootd.core.messages import Compatibility
 from raybootd.errors import UsageError
 from raybootd.host import limits
 from raybootd.launchers import PER_TASK
+from raybootd.rayctl import internals
 
 # The first Ray with a RocksDB store for GCS.
 STORE_SINCE = (2, 57)
@@ -34,14 +35,16 @@ def ray_version() -> str:
     raise UsageError(f"Ray is not installed for {sys.executable}")
 
 
-def terms(plan: Plan) -> Compatibility:
+def compatibility(plan: Plan) -> Compatibility:
+    s = plan.settings
+    lease = (s.retries, s.silence_timeout) if plan.mode == "run" else (None, None)
     return Compatibility(
-        plan.mode, plan.voters, bool(plan.settings.head_store), ray_version(), platform.python_version()
+        plan.mode, plan.voters, bool(s.head_store), ray_version(), platform.python_version(), *lease
     )
 
 
 def check_store_support(version: str) -> None:
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < STORE_SINCE:
+    if internals.release(version) < STORE_SINCE:
         raise UsageError(
             f"--head-store needs Ray {STORE_SINCE[0]}.{STORE_SINCE[1]} or later, but this is Ray {version}"
         )
@@ -109,8 +112,8 @@ def _large_cluster() -> dict[str, str]:
     }
 
 
-def for_store(folder: Path) -> dict[str, str]:
-    return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(folder)}
+def for_store(folder: str) -> dict[str, str]:
+    return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": folder}
 
 
 def _unless_set(defaults: dict[str, str]) -> dict[str, str]:

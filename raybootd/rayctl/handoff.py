@@ -9,12 +9,6 @@ from msgspec import Struct
 from raybootd.core.messages import FORMAT
 from raybootd.host.folders import write_whole
 
-RAYLET = "raylet"
-GCS = "gcs_server"
-DASHBOARD = "dashboard"
-# The starter starts these again in place, since Ray can live without them for a moment.
-OPTIONAL = (DASHBOARD, "log_monitor", "monitor", "ray_client_server")
-
 
 class Orders(Struct, frozen=True):
     args: list[str]
@@ -39,6 +33,8 @@ class Progress(Struct):
     exits: list[Exit] = []
     # The dashboard and its agent have started, or failed to.
     serves: bool = False
+    # What is switched off because this Ray lacks something that it needs.
+    limits: list[str] = []
     format: int = FORMAT
 
 

@@ -1,44 +1,36 @@
 """Which of Ray's logs explains a process's end, and what can be read from them."""
 
+import contextlib
+import os
 import re
-from datetime import datetime
+import struct
 from pathlib import Path
 
-from raybootd.rayctl.handoff import GCS, RAYLET
+from raybootd.core.ray_names import RAYLET
 
 TAIL_LINES = 15
-_TAIL_BYTES = 64 * 1024
+TAIL_BYTES = 64 * 1024
 _LINE_LENGTH = 500
 
-_SPOKEN = {
-    GCS: "GCS",
-    "monitor": "the autoscaler",
-    "log_monitor": "the log monitor",
-    "ray_client_server": "the Ray Client server",
-    "dashboard_agent": "the dashboard agent",
-    "runtime_env_agent": "the runtime-env agent",
-}
 _AGENT_FAILED = re.compile(r"one Ray agent failed, agent_name = (\w+)")
 # A C++ stack trace is long enough to push the message out of any tail.
 _FRAME = re.compile(r"\+0x[0-9a-f]+\) \[0x[0-9a-f]+\]")
 _ERROR = re.compile(r"[\w.]*(Error|Exception): ")
-_OOM_KILL = re.compile(
-    r"^\[([\d-]+ [\d:]+),.*(?:Killing \d+ worker\(s\), kill details|Killing worker with task)", re.MULTILINE
-)
-
-
-def spoken(process: str) -> str:
-    return _SPOKEN.get(process, f"the {process}")
+# Linux's layout of a default ACL: a version, then for the owner, the group and others a tag, rights and no id.
+_READABLE = struct.pack("<I" + "HHi" * 3, 2, 0x01, 0o7, -1, 0x04, 0o7, -1, 0x20, 0o5, -1)
 
 
 def open_to_drivers(folder: str) -> None:
     """Ray leaves these folders to whichever process comes first. Another user's would then crash on them."""
+    # Under a default ACL no umask applies, so the log copier can read the logs of another user's driver.
+    with contextlib.suppress(OSError):  # not every file system has ACLs
+        os.setxattr(folder, "system.posix_acl_default", _READABLE)
     for name in ("events", "export_events"):
         (events := Path(folder, name)).mkdir(exist_ok=True)
         events.chmod(0o777)  # as Ray's own; the temp folder above decides who gets in
 
 
-def _end(file: Path, size: int = _TAIL_BYTES) -> str:
+def end_of(file: Path, size: int = TAIL_BYTES) -> str:
     try:
         with file.open("rb") as stream:
             stream.seek(max(0, file.stat().st_size - size))
@@ -49,7 +41,7 @@ def _end(file: Path, size: int = _TAIL_BYTES) -> str:
 
 def tail(file: Path | None) -> tuple[str, ...]:
     lines = (
-        re.sub(r"\x1b\[[0-9;]*m", "", line).rstrip() for line in (_end(file) if file else "").splitlines()
+        re.sub(r"\x1b\[[0-9;]*m", "", line).rstrip() for line in (end_of(file) if file else "").splitlines()
     )
     return tuple([line[:_LINE_LENGTH] for line in lines if line and not _FRAME.search(line)][-TAIL_LINES:])
 
@@ -71,24 +63,17 @@ def log_of(process: str, folder: str) -> Path | None:
         return None
 
 
-def _raylet_output(folder: str) -> Path | None:
+def raylet_output(folder: str) -> Path | None:
     log = log_of(RAYLET, folder)
     return log and log.with_suffix(".out")
 
 
 def failed_agent(folder: str) -> str | None:
     """The agent whose end made the raylet exit. The raylet does not learn how it ended."""
-    failed = _AGENT_FAILED.findall(_end(log)) if (log := _raylet_output(folder)) else []
+    failed = _AGENT_FAILED.findall(end_of(log)) if (log := raylet_output(folder)) else []
     return failed[-1] if failed else None
-
-
-def oom_kill(folder: str, since: float) -> Path | None:
-    """The raylet's log, if Ray's memory monitor has killed a worker since that time."""
-    log = _raylet_output(folder)
-    stamps = _OOM_KILL.findall(_end(log, 4 << 20)) if log else []
-    return log if stamps and datetime.fromisoformat(stamps[-1]).timestamp() >= since else None
 
 
 def mentions_sigterm(log: Path | None) -> bool:
     """The raylet and GCS catch SIGTERM, and exit with 0."""
-    return log is not None and "SIGTERM" in _end(log.with_suffix(".out"))
+    return log is not None and "SIGTERM" in end_of(log.with_suffix(".out"))

@@ -1,19 +1,19 @@
 """Calls to GCS and the raylet over gRPC. All but the health check are internal to Ray, and each has a test."""
 
+import functools
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
+from raybootd.core.events import RayNode
 from raybootd.core.hostlist import join_port
-from raybootd.rayctl.protobuf import field, fields
+from raybootd.rayctl import internals
 
-_NODES = "/ray.rpc.NodeInfoGcsService/"
-_SERVING = 1
-_ALIVE = 0
-_UNEXPECTED_TERMINATION = 2
-_PREEMPTION = 2
+DESCRIPTORS = Path(__file__).with_name("ray.binpb")
+# The whole reply of a healthy server. Comparing bytes spares every worker's agent the protobuf library's memory.
+_SERVING = b"\x08\x01"
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -25,11 +25,17 @@ class RayError(Exception):
     pass
 
 
-class RayNode(NamedTuple):
-    id: str
-    address: str
-    raylet_port: int
-    labels: dict[str, str]
+class NoSuchMethod(RayError):
+    pass
+
+
+@functools.cache
+def messages() -> dict[str, Any]:
+    """The classes of ray.proto, by name."""
+    from google.protobuf import descriptor_pb2, message_factory
+
+    files = descriptor_pb2.FileDescriptorSet.FromString(DESCRIPTORS.read_bytes()).file
+    return {name.removeprefix("raybootd."): kind for name, kind in message_factory.GetMessages(files).items()}
 
 
 class Rpc(NamedTuple):
@@ -39,53 +45,73 @@ class Rpc(NamedTuple):
     port: int
     token: str = ""
 
-    async def _call(self, method: str, request: bytes, timeout: float) -> bytes:
+    async def _send(self, method: str, request: bytes, timeout: float) -> bytes:
         metadata = (("authorization", f"Bearer {self.token}"),) if self.token else ()
         try:
             async with _channel(join_port(self.host, self.port)) as channel:
                 call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
                 reply = await call(request, timeout=timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            raise RayError(f"{method.rpartition('/')[2]}: {error.code().name}") from None
+            kind = NoSuchMethod if error.code() is grpc.StatusCode.UNIMPLEMENTED else RayError
+            raise kind(f"{method.rpartition('/')[2]}: {error.code().name}") from None
         except OSError as error:
             raise RayError(f"Ray's TLS files: {error}") from None
+        return reply
+
+    async def _call(self, method: str, timeout: float, **fields: object) -> Any:
+        name = method.rpartition("/")[2]
+        request = messages()[f"{name}Request"](**fields).SerializeToString()
+        reply = messages()[f"{name}Reply"].FromString(await self._send(method, request, timeout))
+        # GCS reports its own errors inside a reply that gRPC calls good.
+        if hasattr(reply, "status") and reply.status.code:
+            raise RayError(f"{name}: {reply.status.message or f'status {reply.status.code}'}")
         return reply
 
     async def healthy(self, timeout: float) -> bool:
         """Unlike a TCP connect, this sees a frozen process."""
         try:
-            return fields(await self._call("/grpc.health.v1.Health/Check", b"", timeout))[1] == [_SERVING]
+            return await self._send("/grpc.health.v1.Health/Check", b"", timeout) == _SERVING
         except RayError:
             return False
 
-    async def alive(self, node_ids: list[str]) -> list[bool]:
-        request = b"".join(field(1, bytes.fromhex(node_id)) for node_id in node_ids)
-        flags = b"".join(fields(await self._call(_NODES + "CheckAlive", request, 10))[3])
-        if len(flags) != len(node_ids):
+    async def alive(self, node_ids: tuple[str, ...]) -> tuple[bool, ...]:
+        """A Ray without the call for this is asked for its whole table."""
+        try:
+            reply = await self._call(internals.CHECK_ALIVE, 10, node_ids=map(bytes.fromhex, node_ids))
+        except NoSuchMethod:
+            living = {node.id for node in await self.living_nodes()}
+            return tuple(node_id in living for node_id in node_ids)
+        if len(reply.raylet_alive) != len(node_ids):
             raise RayError("CheckAlive: the answer does not match the question")
-        return [bool(flag) for flag in flags]
+        return tuple(reply.raylet_alive)
 
-    async def living_nodes(self) -> list[RayNode]:
-        nodes = map(fields, fields(await self._call(_NODES + "GetAllNodeInfo", field(3, _ALIVE), 30))[2])
-        return [
-            RayNode(
-                node[1][0].hex(),
-                node[2][0].decode(),
-                node[5][0],
-                {b"".join(pair[1]).decode(): b"".join(pair[2]).decode() for pair in map(fields, node[26])},
-            )
-            for node in nodes
-        ]
+    async def living_nodes(self) -> tuple[RayNode, ...]:
+        reply = await self._call(internals.GET_ALL_NODE_INFO, 30, state_filter="ALIVE")
+        return tuple(
+            RayNode(node.node_id.hex(), node.node_manager_address, node.node_manager_port, dict(node.labels))
+            for node in reply.node_info_list
+        )
 
     async def unregister(self, node_id: str, reason: str) -> None:
         """Mark a node dead now, where Ray alone takes up to a minute. This ends a node that is alive."""
-        death = field(1, _UNEXPECTED_TERMINATION) + field(2, f"raybootd: {reason}")
-        await self._call(_NODES + "UnregisterNode", field(1, bytes.fromhex(node_id)) + field(2, death), 5)
+        death = {"reason": "UNEXPECTED_TERMINATION", "reason_message": f"raybootd: {reason}"}
+        await self._call(internals.UNREGISTER_NODE, 5, node_id=bytes.fromhex(node_id), node_death_info=death)
 
-    async def drain(self, node_id: str) -> None:
-        """The raylet takes no new work, and exits once it has none. This cannot be undone."""
-        request = field(1, bytes.fromhex(node_id)) + field(2, _PREEMPTION) + field(3, "raybootd: drain")
-        await self._call("/ray.rpc.autoscaler.AutoscalerStateService/DrainNode", request, 5)
+    async def drain(self, node_id: str, deadline: float = 0.0) -> None:
+        """The raylet takes no new work, and exits once it has none. This cannot be undone.
+
+        `deadline` is the wall time at which the node will go anyway, or 0. Train and Serve plan by it.
+        """
+        reply = await self._call(
+            internals.DRAIN_NODE,
+            5,
+            node_id=bytes.fromhex(node_id),
+            reason="DRAIN_NODE_REASON_PREEMPTION",
+            reason_message="raybootd: drain",
+            deadline_timestamp_ms=int(deadline * 1000),
+        )
+        if not reply.is_accepted:
+            raise RayError(f"DrainNode: {reply.rejection_reason_message or 'refused'}")
 
 
 def _channel(target: str) -> grpc.aio.Channel:

@@ -3,19 +3,28 @@
 store.json                    whose store this is
 SESSION/epoch-N/              the tables of the head of epoch N: its own copy, so no lock is relied on
 SESSION/epoch-N.opened        GCS has opened that copy; only then may the next head copy it in turn
+SESSION/draft-N-*/            a copy that is being made; it becomes epoch-N in one step, or never
+SESSION/head.json             the voters of the head that uses it, and a value that changes while it does
 """
 
+import contextlib
 import os
 import shutil
+import tempfile
+import time
 from pathlib import Path
 
 import msgspec
 
+from raybootd.config.plan import Plan
 from raybootd.core.messages import FORMAT
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host.folders import sync, write_whole
 
 COPY_TRIES = 20
+# A head changes head.json every second. One that has not for this long is taken to have stopped.
+LIVENESS_WAIT = 4.0
+STANDING = "serve"
 
 
 class Superseded(RaybootdError):
@@ -32,9 +41,22 @@ class _Owner(msgspec.Struct, frozen=True):
     ray: str
 
 
+class _Head(msgspec.Struct, frozen=True):
+    format: int
+    voters: tuple[str, ...]
+    beat: str
+
+
+def voters_of(plan: Plan, hostname: str) -> tuple[str, ...]:
+    """What tells this cluster from another of the same name."""
+    if plan.alone or plan.settings.local or plan.local_nodes:
+        return (hostname,)
+    return tuple(map(str, plan.peers[: plan.voters])) or (str(plan.settings.rendezvous_dir),)
+
+
 class Store:
-    def __init__(self, root: str, cluster: str, ray: str) -> None:
-        self.root = Path(root)
+    def __init__(self, root: str, cluster: str, ray: str, voters: tuple[str, ...] = ()) -> None:
+        self.root, self._voters = Path(root), voters
         self._owner = _Owner(FORMAT, cluster, ray)
 
     def check(self) -> None:
@@ -56,6 +78,32 @@ class Store:
             if theirs != ours:
                 raise UsageError(f"the head store {self.root} is of {what} {theirs}, not {ours}; {keep}")
 
+    def check_unshared(self, session: str) -> None:
+        """Raises UsageError while a cluster on other hosts uses it. One that has stopped may have moved here."""
+        first = self._head(session)
+        if first is None or not set(first.voters).isdisjoint(self._voters):
+            return
+        deadline = time.monotonic() + LIVENESS_WAIT
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if (head := self._head(session)) and head != first and set(head.voters).isdisjoint(self._voters):
+                raise UsageError(
+                    f"the head store {self.root} is in use by another cluster named {self._owner.cluster}, on "
+                    f"{', '.join(head.voters)}; give each cluster its own --head-store"
+                )
+
+    def _head(self, session: str) -> _Head | None:
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self.root / session / "head.json").read_bytes(), type=_Head)
+        return None
+
+    def stay_current(self, session: str, epoch: int) -> None:
+        """Call every second. As `check_current`, and shows other clusters that this one is alive."""
+        self.check_current(session, epoch)
+        with contextlib.suppress(OSError):  # on a full disk it is GCS that has the trouble
+            head = _Head(FORMAT, self._voters, os.urandom(8).hex())
+            write_whole(self.root / session / "head.json", msgspec.json.encode(head))
+
     def check_current(self, session: str, epoch: int) -> None:
         """Raises Superseded if a later epoch has begun to use the store."""
         (self.root / session).stat()
@@ -65,20 +113,20 @@ class Store:
     def prepare(self, session: str, epoch: int) -> Path:
         """The folder for this epoch's GCS, copied from the last one that was opened."""
         self.check()
+        self.check_unshared(session)
         target = self._folder(session, epoch)
         try:
             target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not (self.root / "store.json").exists():
                 write_whole(self.root / "store.json", msgspec.json.encode(self._owner), durable=True)
-            self.check_current(session, epoch)
+            self.stay_current(session, epoch)
+            # The folder comes first, since it tells the last head that its time is over.
+            target.mkdir(exist_ok=True)
             opened = max(self._epochs(session, "epoch-*.opened"), default=None)
             if opened == epoch:
                 _check_tables(target)
-            else:
-                shutil.rmtree(target, ignore_errors=True)  # this head's own earlier try, never opened
-                target.mkdir()
-                if opened is not None:
-                    _copy_live(self._folder(session, opened), target)
+            elif opened is not None and not any(target.iterdir()):
+                _copy_whole(self._folder(session, opened), target)
         except OSError as error:
             raise RaybootdError(f"cannot use the head store {self.root}: {error.strerror or error}") from None
         return target
@@ -90,6 +138,8 @@ class Store:
 
     def prune(self, session: str) -> None:
         """Keep the two latest copies that were opened."""
+        for draft in (self.root / session).glob("draft-*"):
+            shutil.rmtree(draft, ignore_errors=True)
         kept = sorted(self._epochs(session, "epoch-*.opened"))[-2:]
         for epoch in self._epochs(session, "epoch-*"):
             if epoch < kept[-1] and epoch not in kept:
@@ -126,6 +176,18 @@ def _shape(folder: Path) -> dict[Path, int]:
         if path.is_file() and not path.name.startswith(("LOG", "LOCK", ".nfs"))
     )
     return {path: path.stat().st_size if path.name.startswith("MANIFEST") else 0 for path in files}
+
+
+def _copy_whole(source: Path, target: Path) -> None:
+    """A copy that was given up for lost may still finish. By then GCS may have the target, and the rename fails."""
+    draft = Path(tempfile.mkdtemp(prefix=f"{target.name.replace('epoch', 'draft')}-", dir=target.parent))
+    try:
+        draft.chmod(target.stat().st_mode)
+        _copy_live(source, draft)
+        draft.rename(target)
+        sync(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _copy_live(source: Path, target: Path) -> None:

@@ -50,12 +50,9 @@ class LogJob:
         self._job, self._state, self._request = (
             folder / f"log-{name}" for name in ("job.json", "state.json", "flush")
         )
-        self._described: Job | None = None
 
     def describe(self, job: Job) -> None:
-        if job != self._described:
-            self._described = job
-            self._write(self._job, msgspec.json.encode(job))
+        self._write(self._job, msgspec.json.encode(job))
 
     def job(self) -> Job:
         return msgspec.json.decode(self._job.read_bytes(), type=Job)

@@ -156,9 +156,11 @@ def test_a_fault_from_before_the_attempt_excuses_nothing_and_a_later_oom_kill_hi
 
 
 def test_a_spare_that_becomes_head_takes_no_running_nodes_seat():
-    roster = Roster(Limits(2, 2, ("gpu00", "gpu01", "gpu02"), 10), TERMS, 0, "gpu00", seating=False)
+    roster = Roster(
+        Limits(2, 2, ("gpu00", "gpu01", "gpu02"), 10, head_needs_seat=False), TERMS, 0, "gpu00", seating=False
+    )
     roster.report(report(0))
     for index in (1, 2):
         roster.found_in_ray(report(index, phase="up", node_id=f"id{index}"), silent=0)
     roster.open_seats()
-    assert roster.ready == {1, 2}
+    assert roster.ready == roster.seated == {1, 2}

@@ -16,7 +16,7 @@ class Head:
         self.policy = Policy(
             minimum=2, retries=retries, voters=1, join_timeout=600, silence_timeout=10, grace=30
         )
-        self.run, self.now = Run.take_over("run", "gpu00", "me", None, self.policy, 0), 0
+        self.run, self.now = Run.take_over("gpu00", "me", None, self.policy, 0), 0
         self.facts = ClusterFacts(2, "2/2 nodes", "session")
 
     def step(self, after=0, **changes):

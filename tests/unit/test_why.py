@@ -5,8 +5,8 @@ import subprocess
 
 import msgspec
 
-from raybootd.agent.journal import Event
 from raybootd.core.messages import Fault
+from raybootd.host.journals import Entry
 from tests.hosts import RAYBOOTD
 
 RAYLET = Fault("b", "raylet", "the raylet was killed by SIGKILL")
@@ -17,7 +17,7 @@ def why(folder, **journals):
     for node, events in journals.items():
         (life := folder / "default" / node / "life").mkdir(parents=True)
         lines = (
-            Event(1, time, node, "info", kind, str(fault), fault, *code)
+            Entry(1, time, node, "info", kind, str(fault), fault, *code)
             for time, kind, fault, *code in events
         )
         (life / "journal.jsonl").write_bytes(

@@ -1,0 +1,127 @@
+"""The agent's Prometheus metrics, read from its state at each scrape. None has a label per node."""
+
+import platform
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from raybootd import __version__
+from raybootd.agent.context import Context
+from raybootd.core.head.orders import Census
+
+_ROLES = ("head", "worker", "spare")
+_PHASES = ("waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left")
+_NODE_STATES = (
+    "ready",
+    "unready",
+    "waiting",
+    "starting",
+    "restarting",
+    "draining",
+    "drained",
+    "failed",
+    "left",
+    "lost",
+    "spare",
+    "missing",
+)
+_CLUSTER_STATES = ("forming", "ready", "degraded", "stopping")
+_REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed")
+
+
+class Metrics(Collector):
+    def __init__(
+        self, context: Context, census: Census | None, rejected: Mapping[str, int], log_lag: float | None
+    ) -> None:
+        """`census` is the head's alone, and `log_lag` is None without --log-dir."""
+        self._context, self._census, self._rejected, self._log_lag = context, census, rejected, log_lag
+
+    def render(self) -> tuple[str, bytes]:
+        registry = CollectorRegistry(auto_describe=False)
+        registry.register(self)
+        return CONTENT_TYPE_LATEST, generate_latest(registry)
+
+    def collect(self) -> Iterator[Metric]:
+        node, assignment = self._context.snapshot, self._context.snapshot.assignment
+        build = GaugeMetricFamily(
+            "raybootd_build_info", "The versions that this node has.", labels=["version", "ray", "python"]
+        )
+        build.add_metric([__version__, self._context.me.compatibility.ray, platform.python_version()], 1)
+        yield build
+        yield _gauge(
+            "node_ready", "1 while this node is alive in Ray and its probes pass.", not node.not_ready
+        )
+        yield _gauge("is_head", "1 while this node is head.", node.is_head)
+        yield _gauge(
+            "epoch",
+            "The epoch of the head that this node follows.",
+            assignment.lead.epoch if assignment else 0,
+        )
+        yield _gauge("head_reachable", "1 while the head's agent answers this one.", node.in_touch)
+        yield _gauges(
+            "node_role",
+            "1 for this node's role.",
+            "role",
+            {r: bool(assignment and assignment.role == r) for r in _ROLES},
+        )
+        phase = node.report.phase
+        yield _gauges(
+            "node_state", "1 for the state of this node's Ray.", "state", {p: p == phase for p in _PHASES}
+        )
+        yield _gauges(
+            "bring_up_seconds", "Time spent in each phase of the first bring-up.", "phase", node.bring_up
+        )
+        yield _gauges("probe_duration_seconds", "How long the last probe took.", "probe", node.probe_seconds)
+        yield self._restarts()
+        rejected = CounterMetricFamily(
+            "raybootd_rejected_requests", "Requests that were refused.", labels=["reason"]
+        )
+        for reason in _REJECTIONS:
+            rejected.add_metric([reason], self._rejected.get(reason, 0))
+        yield rejected
+        if self._log_lag is not None:
+            yield _gauge("log_lag_seconds", "Time since all logs were last found copied.", self._log_lag)
+        if self._census:
+            yield from self._cluster(self._census)
+
+    def _restarts(self) -> Metric:
+        family = CounterMetricFamily(
+            "raybootd_restarts", "Restarts, by the process at fault.", labels=["process", "cause"]
+        )
+        # A series that exists from the start lets increase() see the first restart.
+        counts = Counter({(process, "signal"): 0 for process in ("raylet", "gcs_server")})
+        for key, count in self._context.snapshot.restarts.items():
+            _, process, cause = key.split("|")
+            counts[process, cause] += count
+        # The series that have counted come first, for people who read the text.
+        for labels, count in counts.most_common():
+            family.add_metric(labels, count)
+        return family
+
+    def _cluster(self, census: Census) -> Iterator[Metric]:
+        counts, state = Counter(census.nodes), census.state
+        yield _gauges("cluster_nodes", "Nodes in each state.", "state", {s: counts[s] for s in _NODE_STATES})
+        yield _gauges(
+            "cluster_state", "1 for the cluster's state.", "state", {s: s == state for s in _CLUSTER_STATES}
+        )
+        yield _gauge("cluster_minimum_nodes", "Nodes needed to be ready.", self._context.plan.minimum)
+        yield _gauge("voters", "How many voters the cluster has.", self._context.plan.voters)
+        yield _gauge(
+            "failover_possible",
+            "1 while another head could be elected if this one were lost.",
+            census.failover_possible,
+        )
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"raybootd_{name}", text, value=float(value))
+
+
+def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"raybootd_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], float(value))
+    return family

@@ -1,0 +1,158 @@
+"""The agent's HTTP routes. An order that only the head can take is passed on to it."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from raybootd.agent import variables
+from raybootd.agent.context import LOOK_AGAIN, Context
+from raybootd.core.follow import HEAD_PATIENCE, HOLD
+from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
+from raybootd.core.node import AskHead
+from raybootd.errors import RaybootdError
+from raybootd.net.server import Server
+from raybootd.net.signing import Unreachable, Verifier
+from raybootd.sidecars.log_job import LogJob
+
+ORDER_TIMEOUT = 20.0
+STATUS_TIMEOUT = 5.0
+# Anyone may ask for the targets, so that must not cost the head a request each time.
+TARGETS_KEPT = 2.0
+_TEXT = "text/plain; charset=utf-8"
+
+
+class Routes:
+    def __init__(self, context: Context, verifier: Verifier) -> None:
+        self._context = context
+        self._targets = (float("-inf"), b"")
+        self.server = server = Server(verifier)
+        server.open("/healthz", self._healthz)
+        server.open("/readyz", self._readyz)
+        server.open("/metrics", self._metrics)
+        server.open("/targets", self._service_discovery)
+        server.signed("POST", "/v1/find", Find, lambda find: context.ask("find", find, HOLD))
+        server.hangs_up.add("/v1/find")
+        server.signed("POST", "/v1/vote", VoterRequest, lambda request: context.ask("vote", request))
+        server.signed("POST", "/v1/join", Join, self._join)
+        server.signed("GET", "/v1/status", Order, self._status)
+        server.signed("POST", "/v1/status", Order, self._status)
+        server.signed("POST", "/v1/env", Order, self._env)
+        server.signed("POST", "/v1/wait", Order, self._wait)
+        answers = {"targets": list[Target], "timeline": dict[str, dict[str, float]], "why": Answer}
+        for route, kind in answers.items():
+            server.signed("POST", f"/v1/{route}", Order, functools.partial(self._ask_head, route, kind))
+        for route in ("stop", "drain", "undrain", "handover"):
+            server.signed("POST", f"/v1/{route}", Order, functools.partial(self._order, route))
+
+    async def _healthz(self) -> tuple[int, str, bytes]:
+        return 200, _TEXT, b"ok\n"
+
+    async def _readyz(self) -> tuple[int, str, bytes]:
+        reason = self._context.snapshot.not_ready
+        return 503 if reason else 200, _TEXT, f"{reason or 'ready'}\n".encode(errors="replace")
+
+    async def _metrics(self) -> tuple[int, str, bytes]:
+        from raybootd.agent.api.metrics import (
+            Metrics,  # megabytes, which an agent that no one scrapes is spared
+        )
+
+        context, log_lag = self._context, None
+        if context.plan.settings.log_dir:
+            with contextlib.suppress(OSError):
+                log_lag = await context.disk.run(LogJob(context.folders.state).lag, context.me.started)
+        census = await context.ask("census", Order()) if context.snapshot.is_head else None
+        return 200, *Metrics(context, census, self.server.rejected, log_lag).render()
+
+    async def _service_discovery(self) -> tuple[int, str, bytes]:
+        if time.monotonic() - self._targets[0] > TARGETS_KEPT:
+            try:
+                found = await self._ask_head("targets", list[Target], Order())
+            except RaybootdError as error:
+                # Prometheus then keeps its last list.
+                return 503, _TEXT, f"{error}\n".encode(errors="replace")
+            self._targets = time.monotonic(), msgspec.json.encode(found)
+        return 200, "application/json", self._targets[1]
+
+    async def _join(self, join: Join) -> object:
+        # Spread out, so that members who joined together do not all return together for ever.
+        return await self._context.ask("join", join, join.hold * (1 - (join.report.rank or 0) % 97 / 300))
+
+    async def _ask_head(self, route: str, kind: Any, order: Order, timeout: float = ORDER_TIMEOUT) -> Any:
+        context = self._context
+        answer = await context.ask(route, order)
+        if not isinstance(answer, AskHead):
+            return answer
+        if answer.head is None:
+            raise Unreachable(f"there is no head: {context.snapshot.progress}")
+        return await context.directory.client.call(
+            answer.head.address, answer.head.port, f"/v1/{route}", order, kind, timeout
+        )
+
+    async def _order(self, route: str, order: Order) -> Any:
+        if self._context.snapshot.assignment and not order.passed_on:
+            await self._context.until(lambda snapshot: snapshot.in_touch, HEAD_PATIENCE)
+        return await self._ask_head(route, Answer, order)
+
+    async def _wait(self, order: Order) -> Answer:
+        context, deadline = self._context, time.monotonic() + order.seconds
+        await context.until(lambda snapshot: snapshot.in_touch, min(1.0, order.seconds))
+        while True:
+            answer: Answer = await self._ask_head("wait", Answer, order)
+            if answer.done or not context.snapshot.is_head or time.monotonic() >= deadline:
+                break
+            await asyncio.sleep(LOOK_AGAIN)
+        if answer.done:  # the caller's next step is to connect through this node
+            await context.until(lambda _: variables.ray_endpoints(context), 1.0)
+        return answer
+
+    async def _status(self, order: Order) -> Status:
+        context = self._context
+        try:
+            status: Status = await self._ask_head("status", Status, order, STATUS_TIMEOUT)
+        except RaybootdError:
+            status = self._own_status()
+        if context.me.relay and not order.remote and (endpoints := variables.ray_endpoints(context)):
+            return replace(status, ray_address=endpoints[0], dashboard_url=endpoints[1])
+        return status
+
+    def _own_status(self) -> Status:
+        """What this node knows by itself, when there is no head to ask."""
+        snapshot = self._context.snapshot
+        assignment, report = snapshot.assignment, snapshot.report
+        spare = assignment is not None and assignment.role == "spare"
+        state = report.phase if snapshot.not_ready else "ready"
+        me = NodeStatus(
+            snapshot.name,
+            report.rank or 0,
+            report.address,
+            "spare" if spare else "worker",
+            state,
+            report.restarts,
+        )
+        return Status(
+            cluster=self._context.plan.cluster,
+            state="degraded" if assignment and assignment.state != "forming" else "forming",
+            epoch=assignment.lead.epoch if assignment else 0,
+            head=None,
+            ray_address=None,
+            dashboard_url=None,
+            missing=snapshot.unanswering,
+            nodes=[me],
+            failover_possible=False,
+            summary=snapshot.progress,
+        )
+
+    async def _env(self, order: Order) -> Answer:
+        context = self._context
+        if variables.ray_endpoints(context, order.remote) is None:
+            raise RaybootdError(
+                f"Ray is not up yet ({context.snapshot.progress}); `raybootd wait` waits for it"
+            )
+        env = variables.cluster_env(context, order.remote)
+        env.pop("RAY_AUTH_TOKEN", None)  # it must not cross the network; the caller can derive it
+        return Answer(True, env=env)

@@ -1,0 +1,1 @@
+"""Checks of this host, and the user's probes."""

@@ -1,0 +1,38 @@
+"""The checks of `doctor`, as a node starts. Only a wrong number of GPUs holds Ray back; the rest are said in passing."""
+
+import contextlib
+import os
+
+from raybootd.agent.context import Context
+from raybootd.config import secret
+from raybootd.core.events import HostChecked
+from raybootd.core.messages import Fault
+from raybootd.host import checks, gpus
+
+
+async def check_host(context: Context, first_start: bool) -> HostChecked:
+    plan, me, name = context.plan, context.me, context.snapshot.name
+    if me.first_agent and not (plan.local_nodes and me.rank):
+        with contextlib.suppress(OSError):
+            for finding in await context.disk.run(_limits, context):
+                if finding.level != "ok":
+                    context.journal.say(f"{name}: {finding}", "warning")
+    exempt = plan.settings.dedicated_head and me.rank == 0
+    if plan.settings.gpus is not None and first_start and not exempt:
+        count = checks.gpu_count(await gpus.survey(), plan.settings.gpus)
+        if count.level == "fault":
+            return HostChecked(Fault(name, "GPUs", f"is refused: it {count}"))
+    return HostChecked()
+
+
+def _limits(context: Context) -> list[checks.Finding]:
+    findings = [
+        checks.open_files(),
+        checks.processes(),
+        checks.shared_memory(),
+        checks.disk("temp", context.folders.temp),
+    ]
+    if context.plan.settings.secret_file and (file := secret.named_file(context.plan.settings, os.environ)):
+        with contextlib.suppress(OSError):
+            findings.append(checks.secret_mode(file))
+    return findings

@@ -1,0 +1,47 @@
+"""From the plan to what the core needs to know of it."""
+
+import sys
+from pathlib import Path
+
+from raybootd.config.plan import DEFAULT_PORT, Plan
+from raybootd.core.identity import Audience, Config, Pairs
+
+
+def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
+    s = plan.settings
+    python = (sys.executable, "-P", "-m")
+    setup: dict[Audience, str | None] = {"all": s.setup, "head": s.head.setup, "worker": s.worker.setup}
+    sidecars: dict[Audience, Pairs] = {"all": s.sidecar, "head": s.head.sidecar, "worker": s.worker.sidecar}
+    probes: dict[Audience, Pairs] = {"all": s.probe, "head": s.head.probe, "worker": s.worker.probe}
+    return Config(
+        mode=plan.mode,
+        cluster=plan.cluster,
+        voters=plan.voters,
+        minimum=plan.minimum,
+        maximum=plan.maximum,
+        expected=_expected(plan, hostname),
+        peers=len(plan.peers),
+        store=bool(s.head_store),
+        dedicated_head=s.dedicated_head,
+        shares_hosts=not plan.peers or (not s.port and port != DEFAULT_PORT and not plan.peers[0].port),
+        silence_timeout=s.silence_timeout,
+        join_timeout=s.join_timeout,
+        grace=s.grace,
+        retries=s.retries,
+        node_restarts=plan.node_restarts,
+        command=plan.command,
+        on_missing=s.on_missing,
+        setup={audience: line for audience, line in setup.items() if line},
+        sidecars={audience: pairs for audience, pairs in sidecars.items() if pairs},
+        probes={audience: pairs for audience, pairs in probes.items() if pairs},
+        log_copier=(*python, "raybootd.sidecars.log_sync", str(folder), s.log_dir) if s.log_dir else (),
+        mlflow_logger=(*python, "raybootd.sidecars.mlflow_metrics") if s.mlflow else (),
+    )
+
+
+def _expected(plan: Plan, hostname: str) -> tuple[str, ...]:
+    if plan.local_nodes:
+        return tuple(f"{hostname.rpartition('-')[0]}-{rank}" for rank in range(plan.local_nodes))
+    return tuple(
+        str(plan.peers[rank]) if rank < len(plan.peers) else f"rank{rank}" for rank in range(plan.size)
+    )

@@ -1,0 +1,123 @@
+"""What every part gets: who this node is, the latest snapshot, a way to post events, and a place for its tasks."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from typing import Any, Protocol
+
+from raybootd.agent.directory import Directory
+from raybootd.agent.journal import Journal
+from raybootd.agent.keeper_link import KeeperLink
+from raybootd.agent.loop import Loop
+from raybootd.agent.threads import Lane
+from raybootd.config.plan import Plan
+from raybootd.config.secret import Keys
+from raybootd.core.effects import Effect, Reply
+from raybootd.core.events import Event, Request, RequestOver
+from raybootd.core.identity import Identity
+from raybootd.core.node import Snapshot
+from raybootd.errors import RaybootdError
+from raybootd.host.folders import NodeFolders
+
+# What a part does in the background. If it returns an event, that is posted.
+Work = Coroutine[Any, Any, Event | None]
+Handlers = Mapping[type[Effect], Callable[[Any], Work | None]]
+LOOK_AGAIN = 0.05
+
+
+class Part(Protocol):
+    @property
+    def handlers(self) -> Handlers:
+        """The effects that it carries out."""
+
+
+class Context:
+    # Set once the secret is known. The core asks for nothing that needs it before that.
+    directory: Directory
+
+    def __init__(
+        self,
+        plan: Plan,
+        me: Identity,
+        folders: NodeFolders,
+        keeper: KeeperLink,
+        journal: Journal,
+        loop: Loop,
+        crash: Callable[[BaseException], None],
+    ) -> None:
+        self.plan, self.me, self.folders, self.keeper, self.journal = plan, me, folders, keeper, journal
+        self.keys = Keys()
+        # For the node's own folders. If that disk hangs, only the calls that need it do.
+        self.disk = Lane()
+        self._loop, self._crash = loop, crash
+        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, asyncio.Future[Reply]] = {}
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._loop.snapshot
+
+    def post(self, event: Event) -> None:
+        try:
+            self._loop.post(event)
+        except Exception as error:  # noqa: BLE001  the poster, such as an HTTP handler, would hide it
+            self._crash(error)
+
+    def start(self, work: Work, key: Hashable = None) -> None:
+        """With a `key`, this takes the place of the work that was started under the same."""
+        key = next(self._numbers) if key is None else key
+        self.cancel(key)
+        task = self._tasks[key] = asyncio.create_task(self._post_result(work))
+
+        def ended(_: object) -> None:
+            work.close()  # in case it was cancelled before it began
+            if self._tasks.get(key) is task:
+                del self._tasks[key]
+            if not task.cancelled() and (error := task.exception()):
+                self._crash(error)
+
+        task.add_done_callback(ended)
+
+    async def _post_result(self, work: Work) -> None:
+        if event := await work:
+            self.post(event)
+
+    def is_running(self, key: Hashable) -> bool:
+        return key in self._tasks
+
+    def cancel(self, key: Hashable) -> None:
+        if task := self._tasks.pop(key, None):
+            task.cancel()
+
+    async def until(self, condition: Callable[[Snapshot], object], timeout: float) -> bool:
+        """For the rare wait of a command. False if the time ran out."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition(self.snapshot):
+                    await asyncio.sleep(LOOK_AGAIN)
+        return bool(condition(self.snapshot))
+
+    async def ask(self, route: str, message: object, hold: float | None = None) -> Any:
+        """The core's answer to a request, which it may hold for `hold` seconds. Raises its error."""
+        number, clock = next(self._numbers), asyncio.get_running_loop()
+        future = self._replies[number] = clock.create_future()
+        self.post(Request(number, route, message))
+        timer = None
+        if hold is not None and not future.done():
+            timer = clock.call_later(hold, self.post, RequestOver(number, caller_gone=False))
+        try:
+            reply = await future
+        finally:
+            if timer:
+                timer.cancel()
+            if self._replies.pop(number, None):
+                self.post(RequestOver(number, caller_gone=True))
+        if reply.error:
+            raise RaybootdError(reply.error)
+        return reply.answer
+
+    def reply(self, reply: Reply) -> None:
+        if (future := self._replies.pop(reply.request, None)) and not future.done():
+            future.set_result(reply)

@@ -1,0 +1,1 @@
+"""Being head: Ray's node table, probes of members, and the head store."""

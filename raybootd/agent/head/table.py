@@ -1,0 +1,68 @@
+"""The head's calls to its own Ray."""
+
+import asyncio
+
+from raybootd.agent.context import Context, Handlers
+from raybootd.core.effects import ResumeJobs, SyncTable
+from raybootd.core.events import Noticed, TableSynced
+from raybootd.core.hostlist import join_port
+from raybootd.core.messages import Fault
+from raybootd.rayctl import old_jobs
+from raybootd.rayctl.rpc import NoSuchMethod, RayError, Rpc
+
+RESUME_TRIES = 60
+RESUME_PERIOD = 2.0
+
+
+class Table:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._can_unregister = True
+        self.handlers: Handlers = {
+            SyncTable: lambda effect: context.start(self._sync(effect), "table"),
+            ResumeJobs: lambda effect: context.start(self._resume_jobs(effect), "jobs"),
+        }
+
+    async def _sync(self, effect: SyncTable) -> TableSynced:
+        gcs = Rpc(effect.session.address, effect.session.gcs_port, self._context.keys.ray_token)
+        nodes, errors = None, {}
+        try:
+            nodes = await gcs.living_nodes() if effect.list_nodes else None
+            results = await asyncio.gather(
+                *(self._unregister(gcs, *item) for item in effect.unregister.items())
+            )
+            errors = {
+                node_id: error for node_id, error in zip(effect.unregister, results, strict=True) if error
+            }
+            alive = await gcs.alive(effect.check) if effect.check else ()
+        except RayError as error:
+            return TableSynced(effect, nodes, error=str(error))
+        done = tuple(node_id for node_id in effect.unregister if node_id not in errors)
+        return TableSynced(effect, nodes, done, alive, next(iter(errors.values()), ""))
+
+    async def _unregister(self, gcs: Rpc, node_id: str, reason: str) -> str:
+        """What went wrong, if anything did."""
+        try:
+            await gcs.unregister(node_id, reason)
+        except NoSuchMethod:
+            if self._can_unregister:
+                self._can_unregister = False
+                text = "this Ray has no UnregisterNode, so it takes a minute to notice each dead node"
+                self._context.post(
+                    Noticed(Fault(self._context.snapshot.name, "gcs_server", text, minor=True))
+                )
+        except RayError as error:
+            return str(error)
+        return ""
+
+    async def _resume_jobs(self, effect: ResumeJobs) -> None:
+        context = self._context
+        dashboard, agent = (
+            join_port(context.snapshot.report.address, p) for p in (effect.dashboard_port, effect.agent_port)
+        )
+        for _ in range(RESUME_TRIES):
+            if not context.snapshot.is_head or await old_jobs.resume_watch(
+                dashboard, agent, context.keys.ray_token
+            ):
+                return
+            await asyncio.sleep(RESUME_PERIOD)

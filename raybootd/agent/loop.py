@@ -1,0 +1,74 @@
+"""The one place where the agent's state changes. The simulation runs this very loop, in other surroundings."""
+
+import math
+from collections import deque
+from typing import Any, Protocol
+
+import msgspec
+
+from raybootd.core.effects import Effect
+from raybootd.core.events import Event, Wake
+from raybootd.core.node import Node, Snapshot
+
+
+class Surroundings(Protocol):
+    def now(self) -> float:
+        """By a monotonic clock that all of this host's processes share."""
+
+    def wall(self) -> float: ...
+
+    def set_alarm(self, when: float) -> None:
+        """Call the loop's `alarm` then, in place of the last alarm."""
+
+    def remember(self, name: str, value: Any) -> None:
+        """Keep one field of the saved record for the next agent."""
+
+    def carry_out(self, effect: Effect) -> None:
+        """Must not block. Its result comes back through `post`."""
+
+
+class Loop:
+    def __init__(self, node: Node, surroundings: Surroundings) -> None:
+        self._node, self._surroundings = node, surroundings
+        self._events: deque[Event] = deque()
+        self._stepping = False
+        self._alarm_at = math.inf
+        self._snapshot: Snapshot | None = None
+        self._remembered: dict[str, Any] = msgspec.to_builtins(node.state.saved)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The state after the last step."""
+        self._snapshot = self._snapshot or self._node.snapshot()
+        return self._snapshot
+
+    def post(self, event: Event) -> None:
+        """An event that is posted while an effect is carried out waits until that step is over."""
+        self._events.append(event)
+        if self._stepping:
+            return
+        node, surroundings = self._node, self._surroundings
+        self._stepping = True
+        while self._events:
+            effects = node.step(self._events.popleft(), surroundings.now(), surroundings.wall())
+            self._snapshot = None
+            # Saved first: if this agent dies half-way, the next finishes what was decided, and repeats nothing.
+            if node.decided:
+                self._save()
+            for effect in effects:
+                surroundings.carry_out(effect)
+        self._stepping = False
+        if (when := node.wake_at) < self._alarm_at:
+            self._alarm_at = when
+            surroundings.set_alarm(when)
+
+    def alarm(self) -> None:
+        self._alarm_at = math.inf
+        self.post(Wake())
+
+    def _save(self) -> None:
+        before, self._remembered = self._remembered, msgspec.to_builtins(self._node.state.saved)
+        if before != self._remembered:
+            for name, value in self._remembered.items():
+                if before[name] != value:
+                    self._surroundings.remember(name, value)

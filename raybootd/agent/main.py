@@ -1,0 +1,110 @@
+"""Wiring: find out who this node is, build the loop and its parts, and start them."""
+
+import asyncio
+import os
+import socket
+import sys
+from pathlib import Path
+
+from raybootd.agent import config, identity, saved
+from raybootd.agent.api.routes import Routes
+from raybootd.agent.checks.host import check_host
+from raybootd.agent.checks.probes import Probes
+from raybootd.agent.head.members import Members
+from raybootd.agent.head.store import HeadStore
+from raybootd.agent.head.table import Table
+from raybootd.agent.keeper_link import KeeperLink
+from raybootd.agent.member.calls import Calls
+from raybootd.agent.member.relays import Relays
+from raybootd.agent.processes.children import Children
+from raybootd.agent.processes.logs import Logs
+from raybootd.agent.processes.ray import Rays
+from raybootd.agent.runtime import Runtime
+from raybootd.agent.startup import Startup
+from raybootd.agent.voter.voter import Voter
+from raybootd.core.events import Connected
+from raybootd.core.identity import Identity
+from raybootd.errors import UNAVAILABLE, RaybootdError
+from raybootd.host import folders
+from raybootd.net import relay
+from raybootd.net.signing import Verifier
+from raybootd.rayctl import environment, handoff
+
+
+async def main() -> None:
+    keeper = await KeeperLink.connect()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(keeper.listen())
+        tasks.create_task(keeper.beat())
+        try:
+            await _start(keeper)
+        except (RaybootdError, OSError) as error:
+            if "port" not in keeper.memory:
+                keeper.tell(
+                    "finish", code=getattr(error, "code", UNAVAILABLE), last_line=f"raybootd: {error}"
+                )
+                return
+            # An earlier agent has served, so Ray may be running. The keeper tries another agent.
+            keeper.tell("crashing", cause=str(error))
+            await keeper.drain()
+            print(f"raybootd: a new agent cannot start: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+
+async def _start(keeper: KeeperLink) -> None:
+    inherited = saved.read(keeper.memory)
+    plan, reload_note = inherited.plan, None
+    if not (
+        keeper.first_agent or inherited.agent_fault is not None or plan.mode == "run" or inherited.starts_over
+    ):
+        plan, reload_note = saved.reloaded(inherited)
+        keeper.remember(plan=plan)
+    rank = inherited.rank if "rank" in keeper.memory else await identity.find_rank(plan)
+    temp = Path(inherited.temp or folders.temp_folder(keeper.folder, os.environ))
+    places = folders.NodeFolders(keeper.folder, keeper.folder / "logs" / inherited.life.incarnation, temp)
+    listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports)
+    keeper.remember(
+        rank=rank, port=listeners.port, relay_ports=listeners.relay_ports, temp=str(temp), starts_over=False
+    )
+    me = Identity(
+        socket.gethostname() + (f"-{plan.rank}" if plan.local_nodes > 1 else ""),
+        inherited.life.incarnation,
+        inherited.life.started,
+        rank,
+        listeners.port,
+        environment.compatibility(plan),
+        keeper.first_agent,
+        listeners.relay_ports and (relay.HOST, *listeners.relay_ports),
+    )
+    state = saved.for_the_core(inherited)
+    for name, launch in (("ray", state.ray), ("ray-head", state.head_ray)):
+        # The first release did not save these. Without its id, this node would report its raylet gone.
+        if launch and not launch.node_id and (progress := handoff.read_progress(keeper.folder / name)):
+            launch.node_id, launch.serves = progress.node_id, progress.serves
+
+    runtime = Runtime(
+        plan, me, config.for_the_core(plan, me.hostname, me.port, keeper.folder), state, places, keeper
+    )
+    context, verifier = runtime.context, Verifier(plan.cluster)
+    routes, voter, logs = Routes(context, verifier), Voter(context, state.vote), Logs(context)
+    rays = Rays(context)
+    children = Children(context, inherited.terminal, rays, logs)
+    runtime.add(voter, logs, rays, children, Probes(context), Calls(context), Relays(context, listeners))
+    runtime.add(Table(context), Members(context), HeadStore(context))
+    startup = Startup(context, inherited, routes.server)
+
+    await startup.restore_folders()
+    await children.start()
+    context.start(startup.serve(listeners))
+    keeper.tell("serving", grace=plan.settings.grace)
+    startup.say_what_came_before(reload_note)
+
+    async def connect() -> None:
+        await startup.load_keys()
+        record = await voter.read() if rank is not None and rank < plan.voters else None
+        verifier.key = context.keys.signing
+        context.post(Connected(record))
+        context.start(check_host(context, first_start=not (state.set_up or state.failure)))
+        await startup.find_place(votes=record is not None)
+
+    context.start(startup.or_give_up(connect()))

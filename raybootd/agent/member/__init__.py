@@ -1,0 +1,1 @@
+"""Being a member: finding the head, polling it, probing it, and relaying to its Ray."""

@@ -1,0 +1,94 @@
+"""A member's calls to the voters, the head and its peers."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from raybootd.agent.context import Context, Handlers
+from raybootd.core import effects, events
+from raybootd.core.follow import HOLD
+from raybootd.core.messages import Answer, JoinReply, Leader, Order, Sighting
+from raybootd.core.silence import PROBE_PERIOD, Probe
+from raybootd.errors import RaybootdError
+from raybootd.net import probes
+from raybootd.net.signing import Foreign, Unreachable
+from raybootd.rayctl.rpc import Rpc
+
+# Beyond the time for which the other agent may hold a call.
+MARGIN = 15.0
+STOPS_AT_ONCE = 256
+T = TypeVar("T")
+
+
+class Calls:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.handlers: Handlers = {
+            effects.PollHead: lambda effect: context.start(self._poll(effect), "poll"),
+            effects.FindHead: lambda effect: context.start(self._find(effect), ("find", effect.rank)),
+            effects.StopFinding: self._stop_finding,
+            effects.ProbeHead: _probe_head,
+            effects.AskWitnesses: self._ask_witnesses,
+            effects.TellPeersToStop: self._tell_peers,
+        }
+
+    async def _poll(self, effect: effects.PollHead) -> events.PollEnded:
+        context, head, join = self._context, effect.head, effect.join
+        if head.incarnation == context.me.incarnation:
+            return events.PollEnded(effect, await context.ask("join", join, join.hold))
+        call = context.directory.client.call(
+            head.address, head.port, "/v1/join", join, JoinReply, join.hold + MARGIN
+        )
+        return events.PollEnded(effect, await _result(call))
+
+    async def _find(self, effect: effects.FindHead) -> events.HeadSought:
+        directory = self._context.directory
+        if not effect.find.hold and effect.rank not in directory.known:
+            return events.HeadSought(effect, await _result(directory.discover(effect.rank)))
+        call = directory.call(effect.rank, "/v1/find", effect.find, Sighting, HOLD + MARGIN)
+        return events.HeadSought(effect, await _result(call))
+
+    def _stop_finding(self, effect: effects.StopFinding) -> None:
+        for rank in range(self._context.plan.voters):
+            self._context.cancel(("find", rank))
+
+    async def _ask_witnesses(self, effect: effects.AskWitnesses) -> events.WitnessesAnswered:
+        asked = (_result(self._context.directory.discover(rank)) for rank in effect.ranks)
+        return events.WitnessesAnswered(tuple(await asyncio.gather(*asked)))
+
+    async def _tell_peers(self, effect: effects.TellPeersToStop) -> events.PeersTold:
+        context, turns = self._context, asyncio.Semaphore(STOPS_AT_ONCE)
+
+        async def tell(rank: int) -> None:
+            async with turns:
+                with contextlib.suppress(RaybootdError):
+                    await context.directory.call(rank, "/v1/stop", Order(passed_on=True), Answer)
+
+        listed = max(len(context.plan.peers), context.plan.voters)
+        await asyncio.gather(*(tell(rank) for rank in range(listed) if rank != context.me.rank))
+        return events.PeersTold()
+
+
+async def _result(call: Awaitable[T]) -> T | events.CallFailed:
+    try:
+        return await call
+    except RaybootdError as error:
+        return events.CallFailed(
+            str(error), isinstance(error, Unreachable) and error.refused, isinstance(error, Foreign)
+        )
+
+
+async def _probe_head(effect: effects.ProbeHead) -> events.HeadProbed:
+    head = effect.head
+    agent, gcs, _ = await asyncio.gather(
+        probes.connect(head.address, head.port), _probe_gcs(head), asyncio.sleep(PROBE_PERIOD)
+    )
+    return events.HeadProbed(effect, agent, gcs)
+
+
+async def _probe_gcs(head: Leader) -> Probe:
+    found = await probes.connect(head.address, head.gcs_port)
+    if found is Probe.ACCEPTS_BUT_NO_REPLY and await Rpc(head.address, head.gcs_port).healthy(PROBE_PERIOD):
+        return Probe.ANSWERED
+    return found

@@ -1,0 +1,1 @@
+"""The keeper's children: Ray, the command, sidecars and the log copier."""

@@ -1,0 +1,195 @@
+"""Starting, signalling and sweeping the keeper's children, and telling the core how they are."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+from raybootd.agent import variables
+from raybootd.agent.context import Context, Handlers, Work
+from raybootd.agent.keeper_link import KeptChild
+from raybootd.agent.processes.logs import Logs
+from raybootd.agent.processes.ray import Rays
+from raybootd.core import effects, events
+from raybootd.core.head import command
+from raybootd.core.run import LEASE_GRACE
+from raybootd.core.services import LOG_COPIER
+from raybootd.host import gpus, limits
+from raybootd.keeper import tree
+from raybootd.rayctl import environment, handoff, logs
+
+GROUP_POLL = 0.05
+TAIL_LIMIT = 1.0
+GPU_RELEASE_LIMIT = 30.0
+
+
+class Children:
+    def __init__(self, context: Context, terminal: bool, rays: Rays, log_copier: Logs) -> None:
+        self._context, self._keeper = context, context.keeper
+        self._terminal, self._rays, self._log_copier = terminal, rays, log_copier
+        # The children as the core last heard of them, and an event for each time that it hears.
+        self._told: dict[str, events.Child] = {}
+        self._told_again = asyncio.Event()
+        self._tails: dict[tuple[str, int], tuple[str, ...]] = {}
+        self.handlers: Handlers = {
+            effects.Spawn: self._spawn,
+            effects.Signal: self._signal,
+            effects.Lease: self._lease,
+            effects.Sweep: self._sweep,
+            effects.ReadCommandLog: self._read_command_log,
+        }
+
+    async def start(self) -> None:
+        """The core must know the children before it decides anything."""
+        await self._tell()
+        self._context.start(self._keep_telling())
+
+    def _log(self, name: str) -> Path:
+        return self._context.folders.logs / f"{name}.log"
+
+    # Telling the core
+
+    async def _keep_telling(self) -> None:
+        while True:
+            # The keeper is not the parent of all of a process group, and so cannot say when that is gone.
+            lingering = any(
+                child.group_lives for name, child in self._told.items() if not name.startswith("setup")
+            )
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._keeper.changed.wait(), GROUP_POLL if lingering else None)
+            await self._tell()
+
+    async def _tell(self) -> None:
+        changed = self._keeper.changed.is_set()
+        self._keeper.changed.clear()
+        kept = self._keeper.children
+        self._tails = {
+            (name, child.pid): self._tails.get((name, child.pid)) or await self._tail(name)
+            for name, child in kept.items()
+            if child.status and name != command.NAME
+        }
+        children = {name: self._describe(name, child) for name, child in kept.items()}
+        if changed or children != self._told:
+            self._told = children
+            self._context.post(events.ChildrenChanged(children, self._keeper.stop_signal))
+            self._told_again.set()
+            self._told_again = asyncio.Event()
+
+    async def _tail(self, name: str) -> tuple[str, ...]:
+        with contextlib.suppress(OSError):
+            return await asyncio.wait_for(self._context.disk.run(logs.tail, self._log(name)), TAIL_LIMIT)
+        return ()
+
+    def _describe(self, name: str, child: KeptChild) -> events.Child:
+        # The command's note is the kernel's count of kills for memory when it started; any other's is its arguments.
+        killed = child.status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        return events.Child(
+            child.status,
+            tuple(child.note) if isinstance(child.note, list) else (),
+            child.error,
+            child.sweeping,
+            group_lives=child.status is not None and _signal_group(child.pid, 0),
+            lease_expired=child.lease_expired,
+            out_of_memory=killed and isinstance(child.note, int) and limits.oom_kills() > child.note,
+            log=str(self._log(name)),
+            log_tail=self._tails.get((name, child.pid), ()),
+        )
+
+    # Effects
+
+    def _spawn(self, spawn: effects.Spawn) -> Work | None:
+        if spawn.kind != "command":
+            return self._spawn_in_background(spawn)
+        # At once, so that no later signal overtakes it.
+        if spawn.lease:
+            self._lease(spawn.lease)
+        copied = self._context.plan.settings.log_dir and not self._terminal
+        self._ask_keeper(spawn, spawn.argv, self._env(), copied and self._log(spawn.name), limits.oom_kills())
+        return None
+
+    async def _spawn_in_background(self, spawn: effects.Spawn) -> None:
+        context, folder = self._context, self._context.folders.state / spawn.name
+        # If the disk is the trouble, the keeper cannot open the log either, and reports that.
+        with contextlib.suppress(OSError):
+            await context.disk.run(context.folders.restore)
+            if spawn.kind == "ray":
+                await context.disk.run(handoff.clear, folder)
+        if spawn.name == LOG_COPIER:
+            await self._log_copier.describe()
+        argv, env = spawn.argv, self._env()
+        if spawn.kind == "ray":
+            # The last words are for people who read `ps`.
+            argv = (
+                sys.executable,
+                "-P",
+                "-m",
+                "raybootd.rayctl.starter",
+                str(folder),
+                "ray",
+                "start",
+                "--block",
+            )
+            env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
+        self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
+
+    def _env(self) -> dict[str, str]:
+        return environment.inherited(os.environ) | variables.cluster_env(self._context)
+
+    def _ask_keeper(
+        self, spawn: effects.Spawn, argv: tuple[str, ...], env: dict[str, str], log: object, note: object
+    ) -> None:
+        options = {"log": str(log) if log else None, "foreground": spawn.kind == "command", "note": note}
+        self._keeper.tell("spawn", name=spawn.name, argv=argv, env=env | spawn.env, **options)
+
+    def _signal(self, effect: effects.Signal) -> None:
+        child = self._keeper.children.get(effect.name)
+        if child and child.status is not None:
+            _signal_group(child.pid, effect.number)  # the keeper signals only a child that runs
+        else:
+            self._keeper.tell("signal", name=effect.name, number=effect.number)
+
+    def _lease(self, lease: effects.Lease) -> None:
+        self._keeper.tell("lease", name=lease.name, until=lease.until, grace=LEASE_GRACE)
+
+    async def _sweep(self, sweep: effects.Sweep) -> events.Swept:
+        context = self._context
+        self._rays.stop_watching(sweep.name)
+        family = []
+        if sweep.gpus and gpus.has_driver():
+            family = await asyncio.to_thread(tree.leftovers, str(context.folders.state))
+        self._keeper.tell("sweep", name=sweep.name)
+        while sweep.name in self._told:
+            await self._told_again.wait()
+        if ended := {p.pid for p in family if (now := tree.read(p.pid)) is None or now.state == "Z"}:
+            await self._await_gpu_release(ended)
+        self._rays.release_ports(sweep.name)
+        return events.Swept(sweep.name)
+
+    async def _await_gpu_release(self, pids: set[int]) -> None:
+        held: list[int] = []
+        try:
+            async with asyncio.timeout(GPU_RELEASE_LIMIT):
+                while held := [
+                    gpu.index for gpu in (await gpus.query()).devices if pids.intersection(gpu.pids)
+                ]:
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            self._context.journal.say(
+                f"processes that have ended still hold memory on GPUs {held}", "warning"
+            )
+
+    async def _read_command_log(self, effect: effects.ReadCommandLog) -> events.CommandLogRead:
+        tail = await self._tail(command.NAME)
+        return events.CommandLogRead(str(self._log(command.NAME)) if tail else None, tail)
+
+
+def _signal_group(group: int, number: int) -> bool:
+    """False if no process of that group is left."""
+    try:
+        if group:  # 0 stands for a child that never started
+            os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return bool(group)

@@ -1,0 +1,49 @@
+"""The agent's side of the log copier: what to copy, and a wait until it has been."""
+
+import asyncio
+import contextlib
+
+from raybootd.agent.context import Context, Handlers
+from raybootd.core.effects import FlushLogs
+from raybootd.core.events import LogsFlushed
+from raybootd.sidecars import log_job
+
+FLUSH_LIMIT = 10.0
+# Once the destination has hung, until it answers again.
+HUNG_FLUSH_LIMIT = 2.0
+POLL = 0.02
+
+
+class Logs:
+    def __init__(self, context: Context) -> None:
+        self._context, self._files = context, log_job.LogJob(context.folders.state)
+        self._limit = FLUSH_LIMIT
+        # A later flush serves for an earlier one too.
+        self.handlers: Handlers = {FlushLogs: lambda effect: context.start(self._flush(effect), "flush")}
+
+    async def describe(self) -> None:
+        context, folders = self._context, self._context.folders
+        job = log_job.Job(context.plan.cluster, context.snapshot.name, str(folders.logs), str(folders.temp))
+        with contextlib.suppress(OSError):
+            await context.disk.run(self._files.describe, job)
+
+    async def _flush(self, effect: FlushLogs) -> LogsFlushed:
+        context, where = self._context, self._context.plan.settings.log_dir
+        if not where:
+            context.disk.submit(log_job.prune, context.folders.temp)
+            return LogsFlushed(effect.number)
+        try:
+            async with asyncio.timeout(self._limit):
+                await context.journal.flush()
+                await self.describe()
+                request = await context.disk.run(self._files.request_flush)
+                while (state := await context.disk.run(self._files.state)).flushed != request:
+                    await asyncio.sleep(POLL)
+        except OSError:
+            context.journal.say(f"the last logs did not reach {where} in time", "warning")
+            self._limit = HUNG_FLUSH_LIMIT
+        else:
+            self._limit = FLUSH_LIMIT
+            if state.error:
+                context.journal.say(f"logs are not reaching {where}: {state.error}", "warning")
+        return LogsFlushed(effect.number)

@@ -1,0 +1,112 @@
+"""Giving `ray start` its arguments, and the core's calls about a Ray that runs."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+
+from raybootd.agent import variables
+from raybootd.agent.context import Context, Handlers
+from raybootd.agent.processes.ray_watch import RayWatch
+from raybootd.core import effects, events
+from raybootd.core.hostlist import join_port
+from raybootd.errors import RaybootdError
+from raybootd.host import addresses, checks, limits, ports
+from raybootd.rayctl import arguments, environment, handoff
+from raybootd.rayctl.faults import Faults
+from raybootd.rayctl.rpc import RayError, Rpc
+
+GCS_WAIT = 2.0
+GCS_RETRY = 0.05
+
+
+class Rays:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._claims: dict[str, ports.Claims] = defaultdict(ports.Claims)
+        self._watches: dict[str, RayWatch] = {}
+        self.handlers: Handlers = {
+            effects.StartRay: self._start,
+            effects.WatchRay: self._watch,
+            effects.ExamineRay: self._examine,
+            effects.Diagnose: self._diagnose,
+            effects.KillRayProcess: lambda effect: self._watches[effect.name].kill(effect.process),
+            effects.AwaitGcs: lambda effect: context.start(_await_gcs(effect), ("gcs", effect.name)),
+            effects.DrainRay: lambda effect: context.start(self._drain(effect), ("drain", effect.name)),
+        }
+
+    async def _start(self, effect: effects.StartRay) -> events.RayLaunched:
+        context, claims = self._context, self._claims[effect.name]
+        snapshot, address = context.snapshot, context.snapshot.report.address
+        head = snapshot.assignment.lead.address if snapshot.assignment else address
+        loopback, temp = variables.on_loopback(context), context.folders.ray_temp(effect.name)
+
+        def give_orders() -> arguments.Start:
+            context.folders.restore()
+            start = arguments.build(context.plan, effect.kind, effect.rank, snapshot.name, address, claims)
+            env = start.env | environment.for_address(address, addresses.own().get(address), head)
+            env |= environment.for_store(effect.store_folder) if effect.store_folder else {}
+            joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
+            orders = handoff.Orders(
+                [*start.args, f"--temp-dir={temp}", *joins], env, loopback, effect.kind == "bare head"
+            )
+            handoff.write(context.folders.state / effect.name, orders)
+            return start
+
+        try:
+            start = await context.disk.run(give_orders)
+        except RaybootdError as error:
+            return events.RayLaunched(effect.name, error=str(error))
+        except OSError as error:
+            return events.RayLaunched(effect.name, error=f"{context.folders.state}: {error.strerror}")
+        for text in start.moved:
+            context.journal.say(text)
+        return events.RayLaunched(effect.name, start.ports, claims.names, limits.oom_kills())
+
+    def _watch(self, effect: effects.WatchRay) -> None:
+        context, name = self._context, effect.name
+        for claim in effect.launch.port_claims:
+            self._claims[name].hold(claim)
+        faults = Faults(context.snapshot.name, context.folders.logs / f"{name}.log", effect.launch.oom_kills)
+        self._watches[name] = RayWatch(context, name, effect.launch, faults)
+        context.start(self._watches[name].run(), ("watch", name))
+
+    def stop_watching(self, name: str) -> None:
+        self._watches.pop(name, None)
+        for work in ("watch", "drain"):
+            self._context.cancel((work, name))
+
+    def release_ports(self, name: str) -> None:
+        if claims := self._claims.pop(name, None):
+            claims.release()
+
+    async def _examine(self, effect: effects.ExamineRay) -> events.RayExamined:
+        watch = self._watches.get(effect.name)
+        return (
+            await watch.answer_roll_call(effect.since)
+            if watch
+            else events.RayExamined(effect.name, asked=True)
+        )
+
+    async def _diagnose(self, effect: effects.Diagnose) -> events.Diagnosed:
+        context, watch, fault = self._context, self._watches[effect.name], effect.fault
+        with contextlib.suppress(OSError):
+            fault = await context.disk.run(watch.faults.with_log, fault, watch.progress)
+            # Ray's own words for these are a signal's name at best.
+            if cause := await context.disk.run(checks.exhausted, context.folders.temp, context.folders.state):
+                fault = watch.faults.because(fault, cause)
+        return events.Diagnosed(effect.name, fault, not effect.gcs or await Rpc(*effect.gcs).healthy(1.0))
+
+    async def _drain(self, effect: effects.DrainRay) -> events.DrainAnswered:
+        try:
+            await Rpc(*effect.gcs, self._context.keys.ray_token).drain(effect.node_id)
+        except RayError as error:
+            return events.DrainAnswered(effect.name, str(error))
+        return events.DrainAnswered(effect.name)
+
+
+async def _await_gcs(effect: effects.AwaitGcs) -> events.GcsAnswered:
+    deadline = time.monotonic() + GCS_WAIT
+    while not (healthy := await Rpc(*effect.gcs).healthy(GCS_WAIT)) and time.monotonic() < deadline:
+        await asyncio.sleep(GCS_RETRY)
+    return events.GcsAnswered(effect.name, effect.gcs, healthy)

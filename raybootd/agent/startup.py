@@ -1,0 +1,162 @@
+"""The steps of start-up that may have to wait: the port, the secret, the address and the rank."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable
+
+import msgspec
+
+from raybootd.agent import identity
+from raybootd.agent.context import Context
+from raybootd.agent.directory import Directory
+from raybootd.agent.saved import Inheritance
+from raybootd.config import contact
+from raybootd.core.effects import Say
+from raybootd.core.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
+from raybootd.core.messages import FORMAT, Fault, Outcome
+from raybootd.core.units import show_exit
+from raybootd.errors import RaybootdError
+from raybootd.host import addresses, folders, journals
+from raybootd.net.client import Client
+from raybootd.net.server import Server
+from raybootd.net.signing import Signer
+
+RETRY = 0.1
+RANK_RETRY = 2.0
+FOLDER_PERIOD = 5.0
+TOUCH_EVERY = 720
+
+
+class Startup:
+    def __init__(self, context: Context, inherited: Inheritance, server: Server) -> None:
+        self._context, self._inherited, self._server = context, inherited, server
+        self._plan, self._me = context.plan, context.me
+        self._contact = b""
+        self._cut_short = False
+
+    async def or_give_up(self, work: Awaitable[None]) -> CannotGoOn | None:
+        try:
+            await work
+        except RaybootdError as error:
+            return CannotGoOn(Outcome(error.code, str(error)))
+        return None
+
+    async def serve(self, listeners: identity.Listeners) -> None:
+        context, port = self._context, self._me.port
+        if listeners.moved_from and not self._plan.launch.job:
+            context.journal.say(f"port {listeners.moved_from} is taken, so this agent listens on {port}")
+        await self._server.start(
+            await listeners.socket_on(port, lambda text: context.journal.say(text, "warning"))
+        )
+
+    def say_what_came_before(self, reload_note: Say | None) -> None:
+        context, ending = self._context, self._inherited.agent_fault
+        name = context.snapshot.name
+        if reload_note:
+            context.journal.write(reload_note)
+        if ending is not None:
+            text = f"the agent {ending if isinstance(ending, str) else show_exit(ending)}"
+            cause = "frozen" if isinstance(ending, str) else "signal" if ending < 0 else "exit"
+            context.post(Noticed(Fault(name, "agent", text, minor=True), "a new one carries on", cause))
+        if self._cut_short:
+            text = "the node ended without a word, as in a power cut or a crash of its host"
+            context.post(Noticed(Fault(name, "host", text), "it has started again"))
+
+    # The folders
+
+    async def restore_folders(self) -> None:
+        context = self._context
+        with contextlib.suppress(OSError):  # on a full disk, whatever needs them says so
+            await context.disk.run(context.folders.restore)
+            if self._me.first_agent and self._plan.mode == "serve":
+                self._cut_short = await context.disk.run(journals.ended_abruptly, context.folders.logs)
+
+    async def _keep_folders(self) -> None:
+        """A temp cleaner goes by age, and `rm -rf /tmp/*` by nothing."""
+        context, turn = self._context, 0
+        while True:
+            await asyncio.sleep(FOLDER_PERIOD)
+            turn += 1
+            with contextlib.suppress(OSError):
+                await context.disk.run(self._write_contact)
+                if turn % TOUCH_EVERY == 0:
+                    await context.disk.run(folders.touch_all, context.folders.temp, context.folders.state)
+
+    def _write_contact(self) -> None:
+        places = self._context.folders
+        places.restore()
+        if not (file := places.state / contact.FILE).exists() or file.read_bytes() != self._contact:
+            folders.write_whole(file, self._contact)
+
+    # The secret, the address and the rank
+
+    async def load_keys(self) -> None:
+        context, plan, me = self._context, self._plan, self._me
+        context.keys = self._inherited.keys or await identity.load_keys(
+            plan, me.rank, lambda text: context.post(Waiting(text))
+        )
+        context.keeper.remember(keys=context.keys)
+        context.directory = Directory(plan, Client(Signer(context.keys.signing, plan.cluster)), plan.mode)
+        host, job = identity.bind_address(plan) or addresses.LOOPBACK, os.environ.get("SLURM_JOB_ID", "")
+        self._contact = msgspec.json.encode(
+            contact.Contact(FORMAT, plan.cluster, host, me.port, context.keys, job)
+        )
+        with contextlib.suppress(OSError):
+            await context.disk.run(self._write_contact)
+        context.start(self._keep_folders())
+
+    async def find_place(self, votes: bool) -> None:
+        await asyncio.gather(
+            self._choose_address(), self._confirm_rank() if votes else self._await_own_name()
+        )
+
+    async def _choose_address(self) -> None:
+        context, rank = self._context, self._me.rank
+        while not context.snapshot.report.address:
+            answered = [host for other, (host, _) in context.directory.known.items() if other != rank]
+            if found := await identity.choose_address(self._plan, rank, answered, self._server.reached_at):
+                context.post(AddressChosen(*found))
+            else:
+                await asyncio.sleep(RETRY)
+
+    async def _confirm_rank(self) -> None:
+        """A node that is told its rank stands only once it is the one that the others would find."""
+        context, plan, me = self._context, self._plan, self._me
+        assert me.rank is not None
+        while not (self._inherited.assignment or identity.is_listed(plan, me.rank)):
+            try:
+                holder = await context.directory.discover(me.rank)
+            except RaybootdError as error:
+                if not plan.peers:
+                    break
+                context.post(Waiting(f"waiting to be found as rank {me.rank}: {error}"))
+                await asyncio.sleep(2 * RETRY)
+                continue
+            if holder.incarnation == me.incarnation:
+                break
+            raise RaybootdError(
+                f"{me.hostname} claims rank {me.rank}, but {holder.name} has it; give each node its own"
+            )
+        if not (plan.peers or self._inherited.assignment):
+            await context.directory.post(me.rank, me.port)
+        context.post(RankConfirmed())
+
+    async def _await_own_name(self) -> None:
+        """A peer's name may resolve late. If it turns out to be this host's, start over with that rank."""
+        context, plan = self._context, self._plan
+        while self._me.rank is None:
+            joined = context.snapshot.assignment
+            # Once Ray runs under the rank that the head gave, only a vote is worth the change.
+            most = identity.MOST_RESOLVED if context.snapshot.report.phase == "waiting" else plan.voters
+            complete = all(await identity.resolve_all(plan.peers[:most]))
+            if (rank := await identity.rank_by_address(plan, most)) is not None:
+                context.journal.say(
+                    f"{plan.peers[rank]} has turned out to be this host, so its rank is {rank}"
+                )
+                await context.journal.flush()
+                context.keeper.remember(rank=rank, port=0, place=None, starts_over=True)
+                context.keeper.tell("replace")
+            if complete or rank is not None:
+                return
+            await context.until(lambda snapshot: snapshot.assignment and not joined, RANK_RETRY)

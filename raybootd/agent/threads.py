@@ -1,0 +1,31 @@
+"""Blocking calls, kept off the agent's loop."""
+
+import asyncio
+import errno
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+USUAL_LIMIT = 10.0
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Lane(ThreadPoolExecutor):
+    """One thread for calls to one thing that may hang, such as a disk.
+
+    A call that has run out of time still holds the lane, so no later call can overlap it.
+    """
+
+    def __init__(self, limit: float | None = USUAL_LIMIT) -> None:
+        super().__init__(max_workers=1)
+        self._limit = limit
+
+    async def run(self, call: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
+        """Raises TimeoutError, which is an OSError, past the lane's limit."""
+        try:
+            return await asyncio.wait_for(
+                asyncio.wrap_future(self.submit(call, *arguments, **options)), self._limit
+            )
+        except TimeoutError:
+            raise TimeoutError(errno.ETIMEDOUT, "it does not answer") from None

@@ -1,0 +1,37 @@
+"""Where a driver on this node finds Ray, and the variables that tell it."""
+
+from raybootd.agent.context import Context
+from raybootd.core.hostlist import join_port
+from raybootd.host import addresses
+from raybootd.rayctl import environment
+
+
+def on_loopback(context: Context) -> bool:
+    address = context.snapshot.report.address
+    return bool(address) and addresses.is_loopback(address)
+
+
+def ray_endpoints(context: Context, remote: bool = False) -> tuple[str, str] | None:
+    """GCS's address and the dashboard's URL. A `remote` caller cannot use this node's relay."""
+    assignment = context.snapshot.assignment
+    if context.me.relay and assignment and not remote:
+        host, gcs, dashboard = context.me.relay
+    elif assignment and (session := assignment.session):
+        host, gcs, dashboard = session.address, session.gcs_port, session.dashboard_port
+    else:
+        return None
+    return join_port(host, gcs), f"http://{join_port(host, dashboard)}"
+
+
+def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
+    """What a driver needs. Only RAY_ADDRESS and its like are missing while there is no session."""
+    address, assignment = context.snapshot.report.address, context.snapshot.assignment
+    env = environment.access(context.plan, context.keys.ray_token, on_loopback(context))
+    head = assignment.lead.address if assignment else ""
+    if not remote:
+        env |= environment.for_address(address, addresses.own().get(address), head)
+    if endpoints := ray_endpoints(context, remote):
+        env |= {"RAY_ADDRESS": endpoints[0], "RAYBOOTD_HEAD_ADDRESS": head}
+        if context.me.relay and not remote:
+            env["RAY_API_SERVER_ADDRESS"] = endpoints[1]
+    return env

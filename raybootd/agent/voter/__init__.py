@@ -1,0 +1,1 @@
+"""Being a voter: the vote file, and calls to the other voters."""

@@ -1,0 +1,66 @@
+"""The vote file, and calls to the other voters."""
+
+import msgspec
+from msgspec.structs import replace
+
+from raybootd.agent.context import Context, Handlers
+from raybootd.agent.threads import Lane
+from raybootd.core.effects import CallVoter, StoreVote
+from raybootd.core.events import VoterReplied, VoteStored
+from raybootd.core.messages import FORMAT, VoterRecord, VoterReply, VoterRequest
+from raybootd.errors import RaybootdError
+from raybootd.host.folders import write_whole
+
+CALL_TIMEOUT = 2.0
+
+
+class _VoteFile(msgspec.Struct, frozen=True):
+    format: int
+    incarnation: str
+    record: VoterRecord
+
+
+class Voter:
+    def __init__(self, context: Context, remembered: VoterRecord | None) -> None:
+        self._context, self._remembered = context, remembered
+        self._file = context.folders.state / f"vote-{context.plan.mode}.json"
+        # With no limit, so that the core hears of each write's end however late that is.
+        self._lane = Lane(limit=None)
+        self._under_way: dict[tuple[int, str], VoterRequest] = {}
+        self.handlers: Handlers = {StoreVote: self._store, CallVoter: self._call}
+
+    async def read(self) -> VoterRecord:
+        context, without_file = self._context, self._remembered or VoterRecord()
+        try:
+            stored = msgspec.json.decode(await context.disk.run(self._file.read_bytes), type=_VoteFile)
+        except FileNotFoundError:
+            return without_file
+        except (msgspec.DecodeError, OSError) as error:
+            context.journal.say(f"{self._file} is damaged ({error}); this voter starts without it", "warning")
+            return without_file
+        # The same line, typed again, is a new run.
+        earlier_run = context.plan.mode == "run" and stored.incarnation != context.me.incarnation
+        return without_file if earlier_run else stored.record
+
+    async def _store(self, effect: StoreVote) -> VoteStored:
+        data = msgspec.json.encode(_VoteFile(FORMAT, self._context.me.incarnation, effect.record))
+        try:
+            await self._lane.run(write_whole, self._file, data, durable=True)
+        except OSError as error:
+            return VoteStored(f"{self._file.parent}: {error.strerror}")
+        return VoteStored()
+
+    def _call(self, effect: CallVoter) -> None:
+        """A request that only repeats one under way is dropped."""
+        request, key = effect.request, (effect.rank, effect.request.kind)
+        earlier = self._under_way.get(key) if self._context.is_running(key) else None
+        if not (earlier and replace(earlier, beat=request.beat, serving=request.serving) == request):
+            self._under_way[key] = request
+            self._context.start(self._exchange(effect.rank, request), key)
+
+    async def _exchange(self, rank: int, request: VoterRequest) -> VoterReplied | None:
+        try:
+            reply = await self._context.directory.call(rank, "/v1/vote", request, VoterReply, CALL_TIMEOUT)
+        except RaybootdError:
+            return None
+        return VoterReplied(request, reply) if reply.rank == rank else None

@@ -1,0 +1,1 @@
+"""What a node decides only while it is head."""

@@ -1,0 +1,188 @@
+"""Carrying a `run`'s decisions over to the voters and to the command's process."""
+
+import signal
+
+from msgspec.structs import replace
+
+from raybootd.core.effects import Lease, ReadCommandLog, Signal, Spawn
+from raybootd.core.events import CommandLogRead
+from raybootd.core.head.rendezvous import Rendezvous
+from raybootd.core.messages import Outcome
+from raybootd.core.rays import Rays
+from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
+from raybootd.core.state import State
+from raybootd.core.supervise import Stage, Supervisor
+from raybootd.core.units import BY_OOM_KILLER
+from raybootd.core.vote import Voter
+
+NAME = "command"
+# The keeper's children that copy the command's output. They end by themselves, once their reader has all of it.
+COPIERS = (f"{NAME}-stdout", f"{NAME}-stderr")
+LAST_OUTPUT = 1.0
+# Hosts that start together come within this of each other. A run that cannot succeed waits for them, to tell them.
+STRAGGLERS = 10.0
+
+
+class Command:
+    def __init__(
+        self, state: State, voter: Voter, rays: Rays, supervisor: Supervisor, rendezvous: Rendezvous
+    ) -> None:
+        self._state, self._voter, self._rays, self._supervisor = state, voter, rays, supervisor
+        self._rendezvous, self._memory = rendezvous, rendezvous.memory
+        config, me, leadership = state.config, state.me, state.saved.leadership
+        self.policy = Policy(
+            config.minimum,
+            config.retries,
+            config.voters,
+            config.join_timeout,
+            config.silence_timeout,
+            config.grace,
+        )
+        lease_began_by = (leadership and leadership.former_lease_began_by) or state.now
+        self.run = self._memory.run = self._memory.run or Run.take_over(
+            me.hostname, me.incarnation, voter.election.record.claim, self.policy, lease_began_by
+        )
+        # A new agent has had no beat confirmed yet. Meanwhile the keeper holds the command to the last lease.
+        self._adopted_at = state.now
+        self._leased_until = 0.0
+        self._output_until: float | None = None
+        self._reading_log = False
+
+    @property
+    def begun(self) -> bool:
+        """The command has run, here or under an earlier head."""
+        claim = self.run.claim
+        return bool(claim and (self.run.session or claim.claimant != self._state.me.incarnation))
+
+    @property
+    def final(self) -> bool:
+        """No other head could carry the run on. A claim that no majority has stored yet does not rule that out."""
+        return self.policy.final(self.run.attempt - (self.run.phase == "claiming"))
+
+    def decide(self) -> None:
+        state, run = self._state, self.run
+        # The head's own faults reach it through its own poll, and blame must wait for them.
+        if not (state.saved.unreported and state.in_touch):
+            while effects := run.step(self._facts(), self.policy, state.now):
+                for effect in effects:
+                    self._carry_out(effect)
+        if run.phase != "done":
+            state.passed(run.not_before)
+            if run.deadline is not None:
+                state.passed(run.deadline)
+            if not self.policy.final(run.attempt):
+                state.passed(self._confirmed_at() + self.policy.lease)
+        if run.phase == "running":
+            self._keep_running()
+        elif run.phase in ("waiting", "recording", "done") and self._cleared() and run.outcome:
+            self._conclude(run.outcome)
+        self.renew_lease()
+
+    def _carry_out(self, effect: RecordClaim | StartCommand | SignalCommand | Retry) -> None:
+        state = self._state
+        match effect:
+            case RecordClaim(claim):
+                self._voter.claim(claim)
+            case StartCommand(attempt):
+                again = f", attempt {attempt}" if attempt else ""
+                state.say(f"{self._rendezvous.roster.progress()}; starting the command{again}")
+                self._memory.formed = self._memory.verdict.spent = True
+                self._memory.command_ran_out_of_memory, self._output_until = False, None
+            case SignalCommand(number, reason):
+                state.say(f"signalling the command: {reason}", "warning")
+                if number:
+                    state.do(Signal(NAME, number))
+            case Retry(reason):
+                state.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
+
+    def _keep_running(self) -> None:
+        """The phase is saved before this effect, and the keeper starts a child of one name once. So no agent repeats it."""
+        assignment = self._state.saved.assignment
+        if self._supervisor.stage(NAME) is Stage.ABSENT and assignment and assignment.session:
+            count = len(self._rendezvous.roster.ready)
+            env = {"RAYBOOTD_NODE_COUNT": str(count), "RAYBOOTD_ATTEMPT": str(self.run.attempt)}
+            self._supervisor.start(Spawn(NAME, "command", self._state.config.command, env, self._lease()))
+
+    def _lease(self) -> Lease | None:
+        if self.policy.final(self.run.attempt):
+            return None
+        return Lease(NAME, max(0.0, self._voter.election.confirmed_at + self.policy.lease))
+
+    def renew_lease(self) -> None:
+        if (
+            NAME in self._supervisor.children
+            and (lease := self._lease())
+            and lease.until > self._leased_until
+        ):
+            self._leased_until = lease.until
+            self._state.do(lease)
+
+    def _cleared(self) -> bool:
+        """Sweep what the command has left. True once that is done, and its last output has had its moment."""
+        state, supervisor = self._state, self._supervisor
+        if not supervisor.stop(NAME):
+            return False
+        self._output_until = self._output_until or state.now + LAST_OUTPUT
+        return not copying_output(supervisor) or state.passed(self._output_until)
+
+    def _conclude(self, outcome: Outcome) -> None:
+        if not (outcome.fault and outcome.fault.process == "command"):
+            self._memory.outcome = self._memory.outcome or outcome
+        elif not (self._reading_log or self._memory.outcome):
+            self._reading_log = True
+            self._state.do(ReadCommandLog())
+
+    def log_read(self, read: CommandLogRead) -> None:
+        outcome = self.run.outcome
+        if not (self._reading_log and outcome and outcome.fault):
+            return
+        fault = replace(self._state.stamped(outcome.fault), log=read.log, log_tail=read.tail)
+        if outcome.code == 128 + signal.SIGKILL and self._memory.command_ran_out_of_memory:
+            fault = replace(fault, oom="kernel", text=fault.text + BY_OOM_KILLER)
+        self._memory.outcome = Outcome(outcome.code, str(fault), fault)
+
+    def _confirmed_at(self) -> float:
+        if self._state.config.voters == 1:
+            return self._state.now
+        return max(self._voter.election.confirmed_at, self._adopted_at)
+
+    def _facts(self) -> ClusterFacts:
+        state, run, roster, memory = self._state, self.run, self._rendezvous.roster, self._memory
+        child, own = self._supervisor.children.get(NAME), roster.members.get(roster.head_rank)
+        stage = self._supervisor.stage(NAME)
+        memory.command_ran_out_of_memory |= bool(child and child.out_of_memory)
+        status = child.status if child else None
+        if stage is Stage.ABSENT and run.phase in ("stopping", "aborting"):
+            status = -signal.SIGTERM  # it was called off before it had been started
+        # With --on-missing, a host that was given up may yet be replaced.
+        short = (roster.hopeless() and not state.config.on_missing) or bool(state.saved.failure)
+        all_came = len(roster.members) >= len(state.config.expected)
+        return ClusterFacts(
+            ready=len(roster.ready),
+            progress=self._rendezvous.progress,
+            session=self._session(),
+            head_ready=bool(own and own.ready and self._rays.head.status.node_id)
+            and (run.phase != "waiting" or stage is Stage.ABSENT),
+            hopeless=short and (all_came or state.passed(state.me.started + STRAGGLERS)),
+            stop_signal=memory.stop_signal,
+            exit=status,
+            group_lives=bool(child and child.group_lives),
+            lease_expired=bool(child and child.lease_expired),
+            confirmed=self._voter.confirmed_claim,
+            unconfirmed=state.now - self._confirmed_at(),
+            roll_answered=run.phase == "roll call"
+            and self._rendezvous.knows_everyone
+            and all(m.gone or m.report.roll == run.roll for m in roster.members.values() if m.seated),
+            cause=memory.verdict.cause(state.now),
+        )
+
+    def _session(self) -> str:
+        """With a store the tables outlast a restart of the head's Ray, and so does the command's driver."""
+        state = self._state
+        if state.config.store and self.run.phase in ("running", "roll call") and not state.saved.failure:
+            return self.run.session
+        return self._rays.session.id if self._rays.session else ""
+
+
+def copying_output(supervisor: Supervisor) -> bool:
+    return any(supervisor.stage(name) is Stage.RUNNING for name in COPIERS)

@@ -1,0 +1,141 @@
+"""One time as head: what it tells the members, its `--on-missing` hook, and its stepping aside."""
+
+import math
+
+from raybootd.core.effects import Spawn
+from raybootd.core.head.command import Command
+from raybootd.core.head.rendezvous import LIVE_PROGRESS, Notice, Rendezvous
+from raybootd.core.head.table import Table
+from raybootd.core.messages import ClusterState
+from raybootd.core.rays import Rays
+from raybootd.core.saved import HeadMemory, Leadership
+from raybootd.core.services import shell
+from raybootd.core.state import State
+from raybootd.core.supervise import Stage, Supervisor
+from raybootd.core.verdict import Verdict
+from raybootd.core.vote import Voter
+
+HOOK = "on-missing"
+# In silence timeouts, before the first call of --on-missing; and its longest wait.
+MISSING_AFTER = 3
+MISSING_LONGEST = 3600.0
+STEP_ASIDE_LIMIT = 10.0
+# Some decisions look at every member, so a large cluster makes them less often.
+MEMBERS_A_SECOND = 20_000
+
+
+class Head:
+    def __init__(
+        self, state: State, voter: Voter, rays: Rays, supervisor: Supervisor, leadership: Leadership
+    ) -> None:
+        self._state, self._voter, self._rays, self._supervisor = state, voter, rays, supervisor
+        saved = state.saved
+        self.first_epoch = leadership.first_epoch
+        adopted = saved.head is not None and saved.head.first_epoch == leadership.first_epoch
+        if saved.head is None or not adopted:
+            formed = saved.assignment is not None and saved.assignment.state != "forming"
+            saved.head = HeadMemory(leadership.first_epoch, Verdict(), state.me.compatibility.ray, formed)
+        self.memory = saved.head
+        self.rendezvous = Rendezvous(state, leadership.lead, self.memory)
+        self.roster = self.rendezvous.roster
+        inherits = state.config.store or (adopted and bool(rays.head.launch))
+        self.table = Table(state, voter, self.rendezvous, inherits)
+        self.command = (
+            Command(state, voter, rays, supervisor, self.rendezvous) if state.config.mode == "run" else None
+        )
+        self._decide_at = 0.0
+        self._missing_wait, self._hook_at = 0.0, math.inf
+        # The reason, the voter that should follow, and when to resign even if Ray has not stopped.
+        self._stepping_aside: tuple[str, int | None, float] | None = None
+        self.everyone_left = False
+
+    def decide(self) -> None:
+        state, members = self._state, len(self.roster.members)
+        if members <= LIVE_PROGRESS or state.passed(self._decide_at):
+            self._decide_at = state.now + members / MEMBERS_A_SECOND
+            self._review()
+        self.rendezvous.answer_polls()
+        self.table.decide()
+        if self._stepping_aside:
+            reason, favourite, deadline = self._stepping_aside
+            if self._rays.head.launch is None or state.passed(deadline):
+                self._voter.resign(reason, favourite)
+
+    def _review(self) -> None:
+        state, memory, roster, rays = self._state, self.memory, self.roster, self._rays
+        election, leadership = self._voter.election, state.saved.leadership
+        assert leadership and election.lead
+        if not rays.head_ports:
+            memory.ray, roster.compatibility = state.me.compatibility.ray, state.me.compatibility
+        elif rays.head_ports["--port"] != election.lead.gcs_port:
+            self._voter.announce(rays.head_ports["--port"])
+        self.table.follow(rays.session)
+        election.serving = len(roster.ready)
+        if rays.session and roster.whole():
+            memory.verdict.whole(state.now)
+            state.journal_whole()
+        if self.rendezvous.knows_everyone:
+            memory.members = len(roster.members)
+            self.everyone_left = bool(memory.outcome) and all(
+                m.gone or m.refusal or m.rank == roster.head_rank for m in roster.members.values()
+            )
+        progress = roster.progress() + (f"; {self.table.error}" if self.table.error else "")
+        run, final, roll = "", False, 0
+        if command := self.command:
+            self.rendezvous.publish(self.rendezvous.notice, progress)
+            command.decide()
+            roll = command.run.roll
+            if command.begun:
+                run, final = command.run.id, command.final
+        # A worker needs the head's raylet in the table.
+        is_open = bool(rays.session and rays.head.status.node_id and roster.seating)
+        notice = Notice(
+            leadership.lead, self._cluster_state(), rays.session, run, final, roll, memory.outcome, is_open
+        )
+        self.rendezvous.publish(notice, progress)
+        if state.in_touch:
+            state.progress = progress
+        if state.config.on_missing:
+            self._call_on_missing(state.config.on_missing)
+
+    def _cluster_state(self) -> ClusterState:
+        if self.memory.outcome or self.memory.stop_signal:
+            return "stopping"
+        if self.has_ready(self._state.config.minimum):
+            self.memory.formed = True
+            return "ready"
+        return "degraded" if self.memory.formed else "forming"
+
+    def has_ready(self, nodes: int) -> bool:
+        roster, rays = self.roster, self._rays
+        own = roster.members.get(roster.head_rank)
+        head_up = rays.session and rays.head.status.node_id and "dashboard" not in self._state.unready
+        own_settled = own and (own.ready or not own.seated or own.report.unready)
+        return len(roster.ready) >= nodes and bool(head_up and own_settled)
+
+    @property
+    def failover_possible(self) -> bool:
+        return self._voter.election.failover_possible(self._state.now) and not self.rendezvous.notice.final
+
+    def step_aside(self, reason: str, favourite: int | None) -> None:
+        """GCS stops first, so that the next head copies the store with nothing missing."""
+        self._rays.head_halted = True
+        self._stepping_aside = self._stepping_aside or (reason, favourite, self._state.now + STEP_ASIDE_LIMIT)
+
+    def _call_on_missing(self, line: str) -> None:
+        state, supervisor = self._state, self._supervisor
+        if supervisor.stage(HOOK) is Stage.ENDED:
+            if supervisor.children[HOOK].status:
+                fault = supervisor.exit_fault(HOOK, HOOK, "--on-missing")
+                state.say(f"{fault.text}; see {fault.log}", "warning")
+            supervisor.stop(HOOK)
+            self._hook_at = math.inf
+        if not (missing := [] if self.memory.outcome else self.roster.missing()):
+            self._missing_wait, self._hook_at = 0.0, math.inf
+        elif supervisor.stage(HOOK) is Stage.ABSENT:
+            self._missing_wait = self._missing_wait or MISSING_AFTER * state.config.silence_timeout
+            self._hook_at = min(self._hook_at, state.now + self._missing_wait)
+            if state.passed(self._hook_at):
+                self._missing_wait = min(2 * self._missing_wait, MISSING_LONGEST)
+                state.say(f"running --on-missing: {self.rendezvous.progress}")
+                supervisor.start(Spawn(HOOK, "helper", shell(line), {"RAYBOOTD_MISSING": ",".join(missing)}))

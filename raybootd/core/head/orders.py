@@ -1,0 +1,142 @@
+"""The head's answers to `status`, `drain` and the other commands that only it can take."""
+
+import signal
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from raybootd.core.head.head import Head
+from raybootd.core.hostlist import join_port
+from raybootd.core.messages import Answer, ClusterState, Order, Outcome, Status, Target
+from raybootd.core.rays import Rays
+from raybootd.core.roster import Member
+from raybootd.core.state import State
+from raybootd.core.vote import Voter
+from raybootd.errors import RaybootdError
+
+
+class Census(Struct, frozen=True):
+    """The cluster in numbers, for the metrics."""
+
+    state: ClusterState
+    nodes: dict[str, int]
+    failover_possible: bool
+
+
+class Orders:
+    """Each method is the route of its name. It raises RaybootdError to refuse."""
+
+    def __init__(self, state: State, voter: Voter, rays: Rays, head: Head) -> None:
+        self._state, self._voter, self._rays, self._head = state, voter, rays, head
+        self._roster, self._memory = head.roster, head.memory
+
+    def take(self, route: str, order: Order) -> object:
+        handler: Callable[[Order], object] = getattr(self, route)
+        return handler(order)
+
+    def status(self, order: Order) -> Status:
+        roster, notice = self._roster, self._head.rendezvous.notice
+        own, session = roster.members.get(roster.head_rank), notice.session
+        return Status(
+            self._state.config.cluster,
+            notice.state,
+            notice.lead.epoch,
+            own.name if own else self._state.me.hostname,
+            join_port(session.address, session.gcs_port) if session else None,
+            f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
+            roster.missing(),
+            roster.statuses(),
+            self._head.failover_possible,
+            self._head.rendezvous.progress,
+            session.id if session else None,
+        )
+
+    def census(self, order: Order) -> Census:
+        roster = self._roster
+        nodes = Counter("spare" if roster.role(m) == "spare" else m.state for m in roster.members.values())
+        nodes["missing"] = len(set(range(len(roster.limits.expected))) - roster.members.keys())
+        return Census(self._head.rendezvous.notice.state, nodes, self._head.failover_possible)
+
+    def wait(self, order: Order) -> Answer:
+        nodes = self._state.config.minimum if order.nodes is None else order.nodes
+        return Answer(
+            self._head.has_ready(nodes) and not self._memory.outcome, self._head.rendezvous.progress
+        )
+
+    def why(self, order: Order) -> Answer:
+        outcome, verdict = self._memory.outcome, self._memory.verdict
+        if outcome:
+            return Answer(True, fault=outcome.fault)
+        return Answer(True, fault=verdict.fault, recovered=verdict.healed is not None)
+
+    def timeline(self, order: Order) -> dict[str, dict[str, float]]:
+        return {member.name: member.report.bring_up or {} for member in self._roster.members.values()}
+
+    def targets(self, order: Order) -> list[Target]:
+        found, ports = [], self._rays.head_ports
+        for member in self._roster.members.values():
+            report = member.report
+            served = {"agent": report.port, "ray": report.metrics_port}
+            if ports and member.rank == self._roster.head_rank:
+                served |= {
+                    "autoscaler": ports["AUTOSCALER_METRIC_PORT"],
+                    "dashboard": ports["DASHBOARD_METRIC_PORT"],
+                }
+            for kind, port in served.items():
+                # A lost agent stays listed, so that Prometheus shows it down.
+                if port and report.phase != "left" and (kind == "agent" or not member.gone):
+                    labels = {"cluster": self._state.config.cluster, "node": member.name, "component": kind}
+                    found.append(Target([join_port(report.address, port)], labels))
+        return found
+
+    def stop(self, order: Order) -> Answer:
+        memory = self._memory
+        if self._head.command:
+            memory.stop_signal = memory.stop_signal or signal.SIGTERM
+        else:
+            memory.outcome = memory.outcome or Outcome(0, "stopped by `raybootd stop`", memory.verdict.fault)
+        return Answer(True)
+
+    def drain(self, order: Order) -> Answer:
+        member = self._member(order.node)
+        if member.rank == self._roster.head_rank and (self._head.command or not self._state.config.store):
+            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
+        self._roster.set_drain(member, True)
+        return Answer(True, f"{member.name} takes no new work, and leaves Ray once its work has ended")
+
+    def undrain(self, order: Order) -> Answer:
+        member = self._member(order.node)
+        self._roster.set_drain(member, False)
+        late = (
+            ", once its work has ended: Ray cannot call off a drain"
+            if member.report.phase == "draining"
+            else ""
+        )
+        return Answer(True, f"{member.name} goes back into Ray{late}")
+
+    def handover(self, order: Order) -> Answer:
+        state, election, voters = self._state, self._voter.election, self._state.config.voters
+        if voters == 1:
+            raise RaybootdError(
+                f"{state.name} is the only voter, so the head has nowhere to move; see --voters"
+            )
+        if self._head.command:
+            raise RaybootdError("the command runs on the head, so the head of a `run` cannot move")
+        successors = election.successors(state.now)
+        target = self._member(order.node) if order.node else None
+        if target and target.rank == self._roster.head_rank:
+            return Answer(True, f"{target.name} is head already")
+        if target and target.rank not in successors:
+            why = "is not a voter" if target.rank >= voters else "cannot be head now"
+            raise RaybootdError(f"{target.name} {why}; only the first {voters} ranks can, unless drained")
+        if not successors or election.unconfirmed > 2:
+            raise RaybootdError("too few of the other voters answer for the head to move")
+        self._head.step_aside("asked to hand over", target.rank if target else successors[0])
+        return Answer(False, f"{state.name} has stepped down")
+
+    def _member(self, name: str) -> Member:
+        member = self._roster.find(name)
+        if member is None or member.gone:
+            raise RaybootdError(f"no node {name!r} is in the cluster; `raybootd status` lists them")
+        return member

@@ -1,0 +1,63 @@
+"""Who this node is and what it was told to do. Neither changes while an agent lives."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from raybootd.core.messages import Compatibility
+
+Pairs = tuple[tuple[str, str], ...]
+# "all", or the role for which a set-up line, sidecar or probe is meant.
+Audience = Literal["all", "head", "worker"]
+
+
+class Identity(Struct, frozen=True):
+    hostname: str
+    # Names one life of the keeper. It outlasts agents, and changes with a reboot.
+    incarnation: str
+    # When the keeper started, by the monotonic clock.
+    started: float
+    # None where the head must give one.
+    rank: int | None
+    port: int
+    compatibility: Compatibility
+    first_agent: bool = True
+    # Where the relays to GCS and the dashboard listen, in a cluster with a head store.
+    relay: tuple[str, int, int] | None = None
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """The settings that bear on decisions, with every default worked out."""
+
+    mode: Literal["run", "serve"]
+    cluster: str
+    voters: int
+    minimum: int
+    maximum: int | None = None
+    # The names of the nodes that are known to have been started, by rank.
+    expected: tuple[str, ...] = ()
+    # How many of them this node can call by itself.
+    peers: int = 0
+    store: bool = False
+    dedicated_head: bool = False
+    # Another cluster's agent may answer where this one's voters are expected, and that is no error.
+    shares_hosts: bool = False
+    silence_timeout: float = 10.0
+    join_timeout: float = 600.0
+    grace: float = 30.0
+    retries: int = 0
+    node_restarts: int | None = None
+    command: tuple[str, ...] = ()
+    on_missing: str | None = None
+    setup: Mapping[Audience, str] = {}
+    sidecars: Mapping[Audience, Pairs] = {}
+    probes: Mapping[Audience, Pairs] = {}
+    # The command lines of raybootd's own sidecars; empty where they are off.
+    log_copier: tuple[str, ...] = ()
+    mlflow_logger: tuple[str, ...] = ()
+
+    @property
+    def crowd(self) -> int:
+        """How many nodes start together, also where the peers name only the first few."""
+        return max(len(self.expected), self.minimum)

@@ -1,0 +1,247 @@
+"""Being a voter: the election, held back until the disk has each promise, and the watch on a quiet head."""
+
+import math
+
+from msgspec.structs import replace
+
+from raybootd.core import election as votes
+from raybootd.core.effects import CallVoter, Effect, ProbeHead, Reply, StoreVote
+from raybootd.core.election import TICK, Election, Rules
+from raybootd.core.events import HeadProbed, VoterReplied, VoteStored
+from raybootd.core.messages import Claim, Fault, Leader, VoterRecord, VoterRequest
+from raybootd.core.saved import Leadership
+from raybootd.core.silence import HeadWatch
+from raybootd.core.state import State
+
+# In silence timeouts. Replacing a head without a store costs all running work, so one that may return gets longer.
+PATIENCE_WITHOUT_STORE = 3
+DISK_LIMIT = 5.0
+DISK_RETRY = 1.0
+
+
+def _promise(record: VoterRecord) -> object:
+    """The part of a record that others rely on. The rest only says where the head is."""
+    return record.epoch, record.head and record.head.epoch, record.claim
+
+
+class Voter:
+    def __init__(self, state: State, record: VoterRecord) -> None:
+        me, config, leadership = state.me, state.config, state.saved.leadership
+        assert me.rank is not None
+        self._state = state
+        rules = Rules(config.voters, config.retries if config.mode == "run" else None, config.store)
+        myself = Leader(0, me.rank, me.hostname, me.incarnation, state.saved.address, me.port)
+        self.election = Election(rules, myself, record, state.now, leadership.lead if leadership else None)
+        self.rank_confirmed = leadership is not None
+        self.tick_at = state.now
+        # The record on disk, and the one on its way there.
+        self._stored = record
+        self._writing: VoterRecord | None = None
+        self._write_began = self._write_again_at = 0.0
+        self.disk_problem = ""
+        # Words that wait for the write that is under way, and for the one after it.
+        self._after_this_write: list[Effect | votes.Elected] = []
+        self._after_next_write: list[Effect | votes.Elected] = []
+        self._suspect: Leader | None = None
+        self._watch = HeadWatch(config.silence_timeout, 1 if config.store else PATIENCE_WITHOUT_STORE)
+        self._probing = False
+        self._silent_rank: int | None = None
+        self._accused: tuple[Leader, Fault, float] | None = None
+
+    @property
+    def head(self) -> Leader | None:
+        """The head that this voter believes to be alive. It is not head itself until its disk says so."""
+        if self.election.lead:
+            return self._state.saved.leadership.lead if self._state.saved.leadership else None
+        return self.election.head
+
+    @property
+    def confirmed_claim(self) -> Claim | None:
+        """This head's claim, once a majority has it on disk."""
+        claim = self.election.confirmed
+        return claim if claim == self._stored.claim else None
+
+    def outlook(self) -> object:
+        """All that the other deciders see of the election. While it stays the same, they need not look again."""
+        election = self.election
+        confirmed = election.record.claim and election.confirmed
+        return election.lead, election.head, election.suspects_head, confirmed
+
+    def has_successor(self) -> bool:
+        return bool(self.election.successors(self._state.now))
+
+    # Events
+
+    def tick(self) -> None:
+        # A lone head has no one to send beats to.
+        alone = self.election.lead and self.election.rules.voters == 1
+        self.tick_at = math.inf if alone else self._state.now + TICK
+        self._apply(self.election.tick(self._state.now))
+
+    def asked(self, number: int, request: VoterRequest) -> None:
+        state = self._state
+        # A voter that knows how a run ended must not help the next one elect a head with what it remembers.
+        if request.rank >= state.config.voters or (state.saved.outcome and request.kind != "lead"):
+            state.do(Reply(number, error=f"{state.name} does not vote"))
+            return
+        reply, effects = self.election.receive(request, state.now)
+        self._apply(effects)
+        self._once_stored(Reply(number, reply))
+
+    def replied(self, event: VoterReplied) -> None:
+        self._apply(self.election.answered(event.request, event.reply, self._state.now))
+
+    def head_probed(self, probed: HeadProbed) -> bool:
+        """False if it is too early to tell."""
+        state, head = self._state, self._suspect
+        self._probing = False
+        if head != probed.asked.head or head is None:
+            return True
+        self._watch.probed(probed.agent, probed.gcs)
+        if not self._watch.verdict:
+            self._probe(head)
+            return False
+        self._silent_rank = head.rank
+        self.election.head_gone(head)
+        if state.saved.assignment and state.saved.assignment.lead.incarnation == head.incarnation:
+            self._accused = head, state.say_fault(self._watch.fault(head.name)), state.now
+        self._apply(self.election.consider(state.now))
+        return True
+
+    # Orders from the other deciders
+
+    def resign(self, reason: str, favourite: int | None = None, rest: bool = True) -> None:
+        if self.election.lead:
+            self.tick_at = min(self.tick_at, self._state.now + TICK)
+            self._apply(self.election.resign(reason, self._state.now, favourite, rest))
+
+    def claim(self, claim: Claim) -> None:
+        self._apply(self.election.claim(claim))
+
+    def announce(self, gcs_port: int) -> None:
+        self._apply(self.election.announce(gcs_port))
+
+    def raise_epoch(self, epoch: int) -> None:
+        self._apply(self.election.raise_epoch(epoch))
+
+    def decide(self) -> None:
+        state, saved, election = self._state, self._state.saved, self.election
+        self._keep_disk()
+        # A lone voter stands even when it has failed, since no one else could tell the others.
+        unfit = bool(saved.failure) and election.rules.voters > 1
+        held_back = state.leaving or saved.outcome or (saved.assignment and saved.assignment.drain)
+        eligible = (
+            self.rank_confirmed and bool(saved.address) and not (held_back or unfit or self.disk_problem)
+        )
+        if election.me.address != saved.address:
+            election.me = replace(election.me, address=saved.address)
+        if eligible != election.eligible:
+            election.eligible = eligible
+            self._apply(election.consider(state.now))
+        if unfit and election.record.claim is None and not saved.outcome:
+            self.resign(saved.failure)
+        suspect = election.head if election.suspects_head else None
+        if suspect != self._suspect:
+            self._suspect = suspect
+            self._watch.heard()
+        if suspect and not self._probing:
+            self._probe(suspect)
+        if self._accused and (head := self.head):
+            (accused, fault, noticed), self._accused = self._accused, None
+            if head.incarnation != accused.incarnation:  # else it was this voter that had been cut off
+                state.tell_head(fault, noticed)
+
+    def _probe(self, head: Leader) -> None:
+        self._probing = True
+        self._state.do(ProbeHead(head, "voter"))
+
+    # Nothing leaves this voter before its disk has what it implies
+
+    def _apply(self, effects: list[votes.Effect]) -> None:
+        state = self._state
+        for effect in effects:
+            if isinstance(effect, CallVoter):
+                self._once_stored(effect)
+            elif isinstance(effect, StoreVote):
+                self._keep_disk()
+            elif isinstance(effect, votes.Elected):
+                self._once_stored(effect)
+            elif state.saved.leadership:
+                state.saved.leadership = None
+                state.say(f"{state.name} is head no longer: {effect.reason}", "warning")
+        if effects:
+            self._update_leadership()
+
+    def _update_leadership(self) -> None:
+        saved, lead = self._state.saved, self.election.lead
+        if saved.leadership and lead and saved.leadership.lead != lead and self._is_stored(lead):
+            saved.leadership = replace(saved.leadership, lead=lead)
+
+    def _is_stored(self, lead: Leader) -> bool:
+        return self._stored.head is not None and self._stored.head.epoch == lead.epoch
+
+    def _once_stored(self, word: Effect | votes.Elected) -> None:
+        record, stored = self.election.record, self._stored
+        # A head's beat says nothing new as long as it repeats what is on disk.
+        beat = word.request if isinstance(word, CallVoter) else None
+        repeats = beat and beat.lead and self._is_stored(beat.lead) and beat.claim == stored.claim
+        if record is stored or repeats or _promise(record) == _promise(stored):
+            self._release(word)
+        elif self.disk_problem:
+            self._withhold(word)
+        else:
+            (self._after_this_write if record is self._writing else self._after_next_write).append(word)
+
+    def _release(self, word: Effect | votes.Elected) -> None:
+        state = self._state
+        if not isinstance(word, votes.Elected):
+            state.do(word)
+        elif self.election.lead and self.election.lead.epoch == word.lead.epoch:
+            lead = word.lead
+            first = Leadership(lead, lead.epoch, self._silent_rank, state.now - word.quiet)
+            state.saved.leadership, self._silent_rank = state.saved.leadership or first, None
+            votes_for = f" ({word.reason})" if state.config.voters > 1 else ""
+            state.say(f"{state.name} is head, epoch {lead.epoch}{votes_for}")
+
+    def _withhold(self, word: Effect | votes.Elected) -> None:
+        if isinstance(word, Reply):
+            self._state.do(Reply(word.request, error=f"{self._state.name} {self.disk_problem}"))
+
+    def _keep_disk(self) -> None:
+        state = self._state
+        if self._writing:
+            if not self.disk_problem and state.passed(self._write_began + DISK_LIMIT):
+                self._disk_failed("its disk does not answer")
+        elif self.election.record != self._stored and state.passed(self._write_again_at):
+            self._writing, self._write_began = self.election.record, state.now
+            self._after_this_write, self._after_next_write = self._after_next_write, []
+            state.do(StoreVote(self._writing))
+            state.passed(state.now + DISK_LIMIT)
+        if self.disk_problem and self.election.lead and not state.saved.leadership:
+            self.resign(self.disk_problem)
+
+    def vote_stored(self, event: VoteStored) -> None:
+        assert self._writing
+        written, self._writing = self._writing, None
+        if event.error:
+            self._write_again_at = self._state.now + DISK_RETRY
+            self._disk_failed(event.error)
+            return
+        self._stored = self._state.saved.vote = written
+        if self.disk_problem:
+            self.disk_problem = self._state.cannot_vote = ""
+        words, self._after_this_write = self._after_this_write, []
+        if self.election.record == written:
+            words, self._after_next_write = words + self._after_next_write, []
+        for word in words:
+            self._release(word)
+        self._update_leadership()
+
+    def _disk_failed(self, cause: str) -> None:
+        if not self.disk_problem:
+            self.disk_problem = f"cannot store its vote ({cause})"
+            fault = Fault(self._state.name, "disk", self.disk_problem, minor=True)
+            self._state.cannot_vote = str(self._state.note(fault, "it does not vote until it can"))
+        for word in self._after_this_write + self._after_next_write:
+            self._withhold(word)
+        self._after_this_write, self._after_next_write = [], []

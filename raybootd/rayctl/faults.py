@@ -1,0 +1,88 @@
+"""From the end of one of Ray's processes to a fault that says what happened. All but `starter_ended` read logs."""
+
+import signal
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from raybootd.core.messages import Fault
+from raybootd.core.ray_names import OPTIONAL, RAYLET, spoken
+from raybootd.core.units import BY_OOM_KILLER, show_exit, signal_name
+from raybootd.host import limits
+from raybootd.rayctl import logs, worker_faults
+from raybootd.rayctl.handoff import Progress
+
+STARTER = "ray start"
+
+
+class Faults:
+    def __init__(self, node: str, starter_log: Path, oom_kills: int) -> None:
+        """`oom_kills` is the kernel's count when this Ray started."""
+        self._node, self._starter_log, self._oom_kills = node, starter_log, oom_kills
+
+    def _killed_for_memory(self) -> bool:
+        """Whether the kernel has killed a process for memory since the last call."""
+        before, self._oom_kills = self._oom_kills, limits.oom_kills()
+        return self._oom_kills > before
+
+    def _ended(self, process: str, text: str, status: int | None) -> Fault:
+        oom = self._killed_for_memory() and status == -signal.SIGKILL
+        return Fault(
+            self._node,
+            process,
+            text + BY_OOM_KILLER * oom,
+            code=status if status is not None and status >= 0 else None,
+            signal=signal_name(-status) if status is not None and status < 0 else None,
+            oom="kernel" if oom else None,
+            minor=process in OPTIONAL,
+        )
+
+    def starter_ended(self, status: int) -> Fault:
+        return self._ended(STARTER, f"`{STARTER}` {show_exit(status)}", status)
+
+    def process_ended(self, process: str, status: int | None, progress: Progress) -> Fault:
+        if process == RAYLET and (status or 0) >= 0 and (agent := logs.failed_agent(progress.logs)):
+            process, status = agent, None
+        if not status and logs.mentions_sigterm(logs.log_of(process, progress.logs)):
+            status = -signal.SIGTERM
+        how = "ended" if status is None else show_exit(status)
+        return self.with_log(self._ended(process, f"{spoken(process)} {how}", status), progress)
+
+    def with_log(self, fault: Fault, progress: Progress) -> Fault:
+        log = self._starter_log if fault.process == STARTER else logs.log_of(fault.process, progress.logs)
+        if fault.log or log is None:
+            return fault
+        tail = logs.tail(log)
+        if fault.process == STARTER and fault.code and tail and not progress.node_id:
+            fault = self.because(fault, logs.last_error(tail))
+        return replace(fault, log=str(log), log_tail=tail)
+
+    @staticmethod
+    def because(fault: Fault, cause: str) -> Fault:
+        return replace(fault, text=f"{fault.text}: {cause}")
+
+    def of_workers(self, progress: Progress, since: float) -> Fault | None:
+        """The first death of a worker since that wall time. It is the command's own fault, wherever it happened."""
+        if not progress.logs:
+            return None
+        found = []
+        if death := worker_faults.killed_by_ray(progress.logs, since):
+            found.append(
+                (death, Fault(self._node, "worker", "Ray's out-of-memory killer ended a worker", oom="ray"))
+            )
+        if death := worker_faults.crashed(progress.logs, since):
+            text = f"a worker was killed by {death.signal}"
+            found.append((death, Fault(self._node, "worker", text, signal=death.signal)))
+        if (
+            not found
+            and self._killed_for_memory()
+            and (death := worker_faults.vanished(progress.logs, since))
+        ):
+            text = f"a worker was killed by SIGKILL{BY_OOM_KILLER}"
+            found.append((death, Fault(self._node, "worker", text, signal="SIGKILL", oom="kernel")))
+        if not found:
+            return None
+        death, fault = min(found, key=lambda pair: pair[0].time)
+        lag = max(0.0, time.time() - death.time)
+        return replace(fault, blame="command", lag=lag, log=str(death.log), log_tail=logs.tail(death.log))

@@ -1,0 +1,73 @@
+"""Ray's `ray start`, with no more changed than any Ray allows: `python -m raybootd.rayctl.plain_start FOLDER ARG...`."""
+
+import importlib.metadata
+import os
+import site
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from raybootd.core.ray_names import GCS, RAYLET
+from raybootd.rayctl import handoff, internals, logs
+
+POLL = 0.02
+
+
+def prepare(folder: Path) -> None:
+    """What every `ray start` gets, adapted or not."""
+    _give_dashboard_a_home(folder / "home")
+    orders = handoff.read_orders(folder)
+    if orders and orders.loopback and not internals.lacking(internals.LOOPBACK_WORKERS):
+        from ray._private import ray_constants, services
+
+        # The switch that keeps Ray on loopback also forbids workers, so this process alone lifts it.
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: "127.0.0.1"
+
+
+def _give_dashboard_a_home(home: Path) -> None:
+    """Unless its HOME holds ray_bootstrap_config.yaml, it queries cloud metadata addresses, usage statistics on or off.
+
+    This goes through Python's own `subprocess`, so that it holds whatever Ray renames.
+    """
+    if os.environ.get("RAY_USAGE_STATS_ENABLED") == "1":
+        return
+    home.mkdir(exist_ok=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    start = subprocess.Popen.__init__
+
+    def start_with_home(self: Any, args: Any, *more: Any, **options: Any) -> None:
+        if isinstance(args, list) and any(str(word).endswith("/dashboard.py") for word in args):
+            options["env"] = (options.get("env") or dict(os.environ)) | moved
+        start(self, args, *more, **options)
+
+    subprocess.Popen.__init__ = start_with_home  # type: ignore[method-assign]
+
+
+def watch(folder: Path, temp: Path, args: list[str], limits: list[str]) -> int:
+    """Run it in a child, and tell the agent from outside when it is up. Returns its exit code."""
+    started = temp / "ray_current_cluster"
+    started.unlink(missing_ok=True)
+    ray = subprocess.Popen([sys.executable, "-P", "-m", __name__, str(folder), *args])
+    while not started.exists() and ray.poll() is None:
+        time.sleep(POLL)
+    if ray.poll() is None:
+        children = {child.name(): child for child in psutil.Process(ray.pid).children()}
+        options = dict(word.partition("=")[::2] for word in children[RAYLET].cmdline())
+        pids = {name: children[name].pid for name in (RAYLET, GCS) if name in children}
+        logs.open_to_drivers(log_folder := str(temp.joinpath("session_latest", "logs").resolve()))
+        handoff.write(
+            folder, handoff.Progress(options["--node_id"], log_folder, pids, serves=True, limits=limits)
+        )
+    return ray.wait()
+
+
+if __name__ == "__main__":
+    prepare(Path(sys.argv[1]))
+    sys.argv = ["ray", *sys.argv[2:]]
+    importlib.metadata.distribution("ray").entry_points["ray"].load()()

@@ -1,0 +1,49 @@
+"""What a node's Ray logs say about workers that died, for when the command has failed."""
+
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from raybootd.rayctl import logs
+
+_STAMP = r"^\[([\d-]+ [\d:,]+) "
+_KILLED_BY_RAY = re.compile(
+    _STAMP + r".*(?:Killing \d+ worker\(s\), kill details|Killing worker with task)", re.MULTILINE
+)
+_VANISHED = re.compile(
+    _STAMP + r".*Disconnecting (?:worker|client), graceful=false, disconnect_type=0", re.MULTILINE
+)
+# A worker writes this as it dies. SIGTERM is how Ray itself ends one.
+_CRASHED = re.compile(_STAMP + r".*\*\*\* (SIG(?!TERM)[A-Z]+) received", re.MULTILINE)
+_RAYLET_LOG_BYTES = 4 << 20
+
+
+class Death(NamedTuple):
+    # Wall time.
+    time: float
+    log: Path
+    signal: str | None = None
+
+
+def _first(pattern: re.Pattern[str], log: Path | None, since: float, size: int) -> Death | None:
+    for match in pattern.finditer(logs.end_of(log, size) if log else ""):
+        if log and (time := datetime.fromisoformat(match[1]).timestamp()) >= since:
+            return Death(time, log, *match.groups()[1:])
+    return None
+
+
+def killed_by_ray(folder: str, since: float) -> Death | None:
+    """The first worker that Ray's memory monitor has killed since that time."""
+    return _first(_KILLED_BY_RAY, logs.raylet_output(folder), since, _RAYLET_LOG_BYTES)
+
+
+def vanished(folder: str, since: float) -> Death | None:
+    """The first that has gone without a word to the raylet, as after SIGKILL."""
+    return _first(_VANISHED, logs.raylet_output(folder), since, _RAYLET_LOG_BYTES)
+
+
+def crashed(folder: str, since: float) -> Death | None:
+    """The first that has died of a signal such as SIGSEGV."""
+    files = (file for file in Path(folder).glob("worker-*.err") if file.stat().st_mtime >= since)
+    return min(filter(None, (_first(_CRASHED, file, since, logs.TAIL_BYTES) for file in files)), default=None)

@@ -1,0 +1,395 @@
+"""One agent: the product's core and loop, with each of its parts played by a few lines here."""
+
+import itertools
+
+import msgspec
+
+from raybootd.agent.loop import Loop
+from raybootd.core import effects, events
+from raybootd.core.identity import Identity
+from raybootd.core.messages import Compatibility, Fault, Find, Order, Sighting, VoterRecord, VoterReply
+from raybootd.core.node import Node
+from raybootd.core.ray import EXAM_PERIOD
+from raybootd.core.ray_names import GCS, RAYLET
+from raybootd.core.saved import Saved
+from raybootd.core.silence import PROBE_PERIOD, Probe
+from tests.simulation.network import AGENT_PORT, NO_ANSWER
+from tests.simulation.ray import GCS_PORT
+
+VOTE_TIMEOUT = 2.0
+CALL_TIMEOUT = 5.0
+
+
+class Agent:
+    def __init__(self, keeper, first):
+        self.keeper, self.host, self.world = keeper, keeper.host, keeper.world
+        self.network, config = self.world.network, self.world.config
+        retries = config.retries if config.mode == "run" else None
+        compatibility = Compatibility(config.mode, config.voters, config.store, "2.61.0", "3.11.0", retries)
+        relay = ("relay", 6378, 8264) if config.store else None
+        host = self.host
+        me = Identity(
+            host.name, keeper.incarnation, keeper.started, host.rank, AGENT_PORT, compatibility, first, relay
+        )
+        self.saved = msgspec.convert(keeper.memory, Saved)
+        self.node = Node(me, config, self.saved, self.world.now)
+        self.loop = Loop(self.node, self)
+        self.alive = True
+        # While the agent is frozen: all that it will do once it runs again.
+        self.backlog = None
+        self.numbers, self.serving, self.calls = itertools.count(1), {}, {}
+        self.relay_target = None
+        self._alarm = self._store_use = None
+        self._votes_sent, self._watching = {}, {}
+
+    def start(self, predecessors_fault):
+        host, config, post = self.host, self.world.config, self.loop.post
+        post(events.ChildrenChanged(dict(self.keeper.children), self.keeper.stop_signal))
+        if predecessors_fault:
+            post(events.Noticed(Fault(host.name, "agent", f"the agent {predecessors_fault}", minor=True)))
+        record = None
+        if host.rank < config.voters:
+            usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
+            record = host.vote[1] if usable else self.saved.vote or VoterRecord()
+        post(events.Connected(record))
+        post(events.HostChecked())
+        if not self.saved.address:
+            post(events.AddressChosen(host.name, "simulated"))
+        if record:
+            post(events.RankConfirmed())
+
+    # Being scheduled
+
+    def run(self, action, *arguments):
+        if self.backlog is not None:
+            self.backlog.append((action, arguments))
+        elif self.alive:
+            action(*arguments)
+
+    def post(self, event):
+        self.run(self.loop.post, event)
+
+    def later(self, delay, event):
+        self.world.after(delay, self.run, self.loop.post, event)
+
+    def thaw(self):
+        backlog, self.backlog = self.backlog, None
+        for action, arguments in backlog:
+            self.run(action, *arguments)
+
+    # The loop's surroundings
+
+    def now(self):
+        return self.world.now
+
+    wall = now
+
+    def set_alarm(self, when):
+        self._alarm = when
+        self.world.after(max(0.0, when - self.world.now) + 1e-6, self.run, self._ring, when)
+
+    def _ring(self, when):
+        if when == self._alarm:
+            self._alarm = None
+            self.loop.alarm()
+
+    def remember(self, name, value):
+        before, self.keeper.memory[name] = self.keeper.memory.get(name), value
+        if name == "term":
+            self.world.invariants.leadership_changed(self.host, before, value)
+
+    def carry_out(self, effect):
+        if self.alive:
+            _HANDLERS[type(effect)](self, effect)
+
+    # The journal and the API
+
+    def say(self, said):
+        if said.kind != "phase":
+            self.world.tell(
+                self.host.name, said.message if said.kind == "note" else f"({said.kind}) {said.message}"
+            )
+        self.world.invariants.said(self.host, said)
+
+    def reply(self, reply):
+        if type(reply.answer) is VoterReply:
+            self.world.invariants.voter_answered(self.host, reply.answer)
+        if call := self.serving.pop(reply.request, None):
+            self.network.reply(call, reply)
+
+    def _call(self, key, rank, route, message, done):
+        if earlier := self.calls.get(key):
+            self.network.cancel(earlier)
+        self.calls[key] = self.network.call(self, self.world.hosts[rank], route, message, done)
+
+    def _call_all(self, ranks, route, message, done):
+        """Each call has a time limit, and `done` gets all the results."""
+        results = {}
+
+        def ended(rank, result):
+            if rank not in results:
+                results[rank] = result
+                if len(results) == len(ranks):
+                    done(tuple(results.values()))
+
+        for rank in ranks:
+            self.network.call(
+                self, self.world.hosts[rank], route, message, lambda result, rank=rank: ended(rank, result)
+            )
+            self.world.after(CALL_TIMEOUT, self.run, ended, rank, NO_ANSWER)
+        if not ranks:
+            done(())
+
+    # The voter
+
+    def store_vote(self, effect):
+        host = self.host
+
+        def write():
+            if host.disk == "stalled":
+                host.stalled_writes.append(write)
+            elif self.alive and host.disk == "failing":
+                self.post(events.VoteStored("No space left on device"))
+            elif self.alive:
+                host.vote = self.keeper.incarnation, effect.record
+                self.post(events.VoteStored())
+
+        self.world.after(0.003, write)
+
+    def call_voter(self, effect):
+        request, key, now = effect.request, (effect.rank, effect.request.kind), self.world.now
+        earlier = self.calls.get(key)
+        if earlier and earlier.open and now - self._votes_sent[key] < VOTE_TIMEOUT:
+            same = (
+                msgspec.structs.replace(earlier.message, beat=request.beat, serving=request.serving)
+                == request
+            )
+            if same:
+                return
+
+        def done(reply):
+            if type(reply) is VoterReply and self.world.now - now < VOTE_TIMEOUT:
+                self.loop.post(events.VoterReplied(request, reply))
+
+        self._votes_sent[key] = now
+        self._call(key, effect.rank, "vote", request, done)
+
+    # The member
+
+    def poll_head(self, effect):
+        self._call(
+            "poll",
+            effect.head.rank,
+            "join",
+            effect.join,
+            lambda result: self.post(events.PollEnded(effect, result)),
+        )
+
+    def find_head(self, effect):
+        key = "find", effect.rank
+        self._call(
+            key, effect.rank, "find", effect.find, lambda result: self.post(events.HeadSought(effect, result))
+        )
+
+    def stop_finding(self, effect):
+        for rank in range(self.world.config.voters):
+            if call := self.calls.pop(("find", rank), None):
+                self.network.cancel(call)
+
+    def probe_head(self, effect):
+        there = self.world.hosts[effect.head.rank]
+        agent = self.network.probe(self.host, there, AGENT_PORT)
+        gcs = self.network.probe(self.host, there, effect.head.gcs_port)
+        if gcs is Probe.ACCEPTS_BUT_NO_REPLY and not self.world.ray.gcs[there.rank].frozen:
+            gcs = Probe.ANSWERED
+        self.later(PROBE_PERIOD, events.HeadProbed(effect, agent, gcs))
+
+    def ask_witnesses(self, effect):
+        self._call_all(
+            effect.ranks, "find", Find(), lambda results: self.post(events.WitnessesAnswered(results))
+        )
+
+    def tell_peers(self, effect):
+        others = [host.rank for host in self.world.hosts if host is not self.host]
+        self._call_all(others, "stop", Order(passed_on=True), lambda _: self.post(events.PeersTold()))
+
+    def point_relay(self, effect):
+        self.relay_target = effect.session.address
+
+    # The head
+
+    def check_rival(self, effect):
+        def done(results):
+            answers = isinstance(results[0], Sighting) and results[0].incarnation == effect.incarnation
+            self.post(events.RivalChecked(effect.request, answers))
+
+        self._call_all([int(effect.agent[0][4:])], "find", Find(), done)
+
+    def probe_members(self, effect):
+        probe, hosts = self.network.probe, self.world.hosts
+        results = {
+            rank: (probe(self.host, hosts[rank], agent), probe(self.host, hosts[rank], raylet))
+            for rank, (_, agent, raylet) in effect.members.items()
+        }
+        self.later(PROBE_PERIOD, events.MembersProbed(effect, results))
+
+    def reach_raylet(self, effect):
+        result = self.network.probe(self.host, self.world.hosts[effect.rank], effect.raylet[1])
+        seconds = {Probe.ACCEPTS_BUT_NO_REPLY: 0.002, Probe.SILENT: 2.0}.get(result, PROBE_PERIOD)
+        self.later(seconds, events.RayletReached(effect, result))
+
+    def sync_table(self, effect):
+        ray = self.world.ray
+        if self.host.out_of_descriptors or not (gcs := ray.reach(self.host, (self.host.name, GCS_PORT))):
+            self.later(1.0, events.TableSynced(effect, error="UNAVAILABLE"))
+            return
+        nodes = tuple(raylet.as_listed() for raylet in gcs.table.values()) if effect.list_nodes else None
+        for node_id, reason in effect.unregister.items():
+            ray.mark_dead(gcs, node_id, reason)
+        alive = tuple(node_id in gcs.table for node_id in effect.check)
+        self.later(0.002, events.TableSynced(effect, nodes, tuple(effect.unregister), alive))
+
+    def use_store(self, effect):
+        self._store_use = effect
+        if effect.use != "leave":
+            self.world.after(0.05, self.run, self._use_store, effect)
+
+    def _use_store(self, effect):
+        store, where = self.world.ray.store, (effect.session, effect.epoch)
+        if self._store_use is not effect:
+            return
+        if effect.use == "mark opened":
+            store.mark_opened(*where)
+        if later := store.superseded_by(*where):
+            self.post(
+                events.StoreUsed(
+                    effect, error=f"the head store has been used by epoch {later}", superseded_by=later
+                )
+            )
+        elif effect.use == "watch":
+            self.world.after(1.0, self.run, self._use_store, effect)
+        else:
+            self.post(events.StoreUsed(effect, store.prepare(*where) if effect.use == "prepare" else ""))
+
+    # Processes
+
+    def signal(self, effect):
+        if process := self.keeper.processes.get(effect.name):
+            process.signal(effect.number)
+
+    def sweep(self, effect):
+        self._watching.pop(effect.name, None)
+        self.keeper.sweep(effect.name)
+        self.later(0.02, events.Swept(effect.name))
+
+    def start_ray(self, effect):
+        if self.host.disk == "failing":
+            self.later(0.01, events.RayLaunched(effect.name, error="No space left on device"))
+            return
+        starter = self.keeper.processes[effect.name]
+        starter.start(effect)
+        ports = {"--node-manager-port": starter.raylet_port, "--metrics-export-port": 1}
+        if effect.kind != "worker":
+            ports |= {"--port": GCS_PORT, "--dashboard-port": 8265, "--dashboard-agent-listen-port": 2}
+        self.later(0.01, events.RayLaunched(effect.name, ports))
+
+    def watch_ray(self, effect):
+        starter = self.keeper.processes[effect.name]
+        self._watching[effect.name] = effect.launch.exits_seen
+        self.ray_changed(starter)
+        self.world.after(EXAM_PERIOD, self.run, self._keep_examining, starter)
+
+    def ray_changed(self, starter):
+        self.world.after(0.05, self.run, self._report_ray, starter)
+
+    def _report_ray(self, starter):
+        if starter.alive and starter.name in self._watching:
+            seen, self._watching[starter.name] = self._watching[starter.name], len(starter.exits)
+            exits = tuple(starter.exits[seen:])
+            self.post(
+                events.RayReported(
+                    starter.name, starter.node_id, bool(starter.node_id), exits, len(starter.exits)
+                )
+            )
+
+    def _keep_examining(self, starter):
+        if starter.alive:
+            if (exam := self._exam(starter)).stopped or self.node.rays.slots[starter.name].ailing:
+                self.post(exam)
+            self.world.after(EXAM_PERIOD, self.run, self._keep_examining, starter)
+
+    @staticmethod
+    def _exam(starter, asked=False):
+        frozen = {RAYLET: starter.frozen and starter.raylet_runs, GCS: starter.gcs and starter.gcs.frozen}
+        return events.RayExamined(starter.name, tuple(name for name in frozen if frozen[name]), asked=asked)
+
+    def examine_ray(self, effect):
+        if starter := self.keeper.processes.get(effect.name):
+            self.world.after(0.004, self.run, self._report_ray, starter)
+        self.later(
+            0.005, self._exam(starter, True) if starter else events.RayExamined(effect.name, asked=True)
+        )
+
+    def diagnose(self, effect):
+        answers = not effect.gcs or bool(self.world.ray.reach(self.host, effect.gcs))
+        self.later(0.005 if answers else 1.0, events.Diagnosed(effect.name, effect.fault, answers))
+
+    def await_gcs(self, effect, tries=20):
+        healthy = not self.host.out_of_descriptors and bool(self.world.ray.reach(self.host, effect.gcs))
+        if healthy or not tries:
+            self.later(0.002, events.GcsAnswered(effect.name, effect.gcs, healthy))
+        else:
+            self.world.after(0.1, self.run, self.await_gcs, effect, tries - 1)
+
+    def drain_ray(self, effect):
+        gcs, starter = self.world.ray.reach(self.host, effect.gcs), self.keeper.processes[effect.name]
+        self.later(0.005, events.DrainAnswered(effect.name, "" if gcs else "UNAVAILABLE"))
+
+        def drained():
+            if not starter.frozen:
+                starter.end(RAYLET, None, "it has drained")
+                gcs.table.pop(effect.node_id, None)
+
+        if gcs:
+            self.world.after(0.5, drained)
+
+
+def _ignore(agent, effect):
+    pass
+
+
+_HANDLERS = {
+    effects.Say: Agent.say,
+    effects.ShowProgress: _ignore,
+    effects.TellSupervisor: _ignore,
+    effects.ResumeJobs: _ignore,
+    effects.Reply: Agent.reply,
+    effects.StoreVote: Agent.store_vote,
+    effects.CallVoter: Agent.call_voter,
+    effects.FindHead: Agent.find_head,
+    effects.StopFinding: Agent.stop_finding,
+    effects.PollHead: Agent.poll_head,
+    effects.ProbeHead: Agent.probe_head,
+    effects.AskWitnesses: Agent.ask_witnesses,
+    effects.TellPeersToStop: Agent.tell_peers,
+    effects.PointRelay: Agent.point_relay,
+    effects.CheckRival: Agent.check_rival,
+    effects.ProbeMembers: Agent.probe_members,
+    effects.ReachRaylet: Agent.reach_raylet,
+    effects.SyncTable: Agent.sync_table,
+    effects.UseStore: Agent.use_store,
+    effects.Lease: lambda agent, effect: agent.keeper.lease(effect.until),
+    effects.Spawn: lambda agent, effect: agent.keeper.spawn(effect),
+    effects.Signal: Agent.signal,
+    effects.Sweep: Agent.sweep,
+    effects.StartRay: Agent.start_ray,
+    effects.WatchRay: Agent.watch_ray,
+    effects.ExamineRay: Agent.examine_ray,
+    effects.Diagnose: Agent.diagnose,
+    effects.KillRayProcess: lambda agent, effect: agent.keeper.processes[effect.name].kill_gcs(),
+    effects.AwaitGcs: Agent.await_gcs,
+    effects.DrainRay: Agent.drain_ray,
+    effects.ReadCommandLog: lambda agent, effect: agent.later(0.002, events.CommandLogRead(None, ())),
+    effects.FlushLogs: lambda agent, effect: agent.later(0.002, events.LogsFlushed(effect.number)),
+    effects.Exit: lambda agent, effect: agent.host.exited(effect.outcome),
+}

@@ -1,0 +1,154 @@
+"""A host with its disk, and a stand-in for the keeper that follows the real one's rules."""
+
+import signal
+
+from raybootd.core.events import Child, ChildrenChanged
+from raybootd.core.run import LEASE_GRACE
+from raybootd.keeper.keeper import FROZEN_AFTER, FROZEN_UNDER_LEASE, STOP_MARGIN
+from tests.simulation.agent import Agent
+from tests.simulation.command import Command
+from tests.simulation.ray import Starter
+
+AGENT_START = 0.4
+# As the systemd unit has it.
+SERVICE_RESTART = 5.0
+
+
+class Host:
+    def __init__(self, world, rank):
+        self.world, self.rank, self.name = world, rank, f"node{rank}"
+        self.up = False
+        self.keeper = self.agent = None
+        self.lives = 0
+        # The vote file, as (incarnation, record); and "well", "failing" or "stalled".
+        self.vote, self.disk = None, "well"
+        self.stalled_writes = []
+        self.out_of_descriptors = False
+        self.ray_never_starts = False
+        # The outcome with which each of its lives has ended.
+        self.exits = []
+
+    def power_on(self):
+        self.up = True
+        if self.keeper is None:
+            self.lives += 1
+            self.keeper = Keeper(self)
+
+    def power_off(self, wipe=False):
+        self.up = False
+        self.stalled_writes = []
+        if self.keeper:
+            self.keeper.end()
+        if wipe:
+            self.vote = None
+
+    def mend_disk(self):
+        self.disk = "well"
+        writes, self.stalled_writes = self.stalled_writes, []
+        for write in writes:
+            write()
+
+    def exited(self, outcome):
+        self.exits.append(outcome)
+        self.world.tell(self.name, f"EXIT {outcome and (outcome.code, outcome.reason)}")
+        self.world.invariants.exited(self, outcome)
+        self.keeper.end()
+        if self.world.shape.mode == "serve" and (outcome is None or outcome.code):
+            self.world.after(SERVICE_RESTART, lambda: self.up and self.power_on())
+
+
+class Keeper:
+    def __init__(self, host):
+        self.host, self.world = host, host.world
+        self.incarnation, self.started = f"{host.name}.{host.lives}", host.world.now
+        self.memory, self.processes, self.children = {}, {}, {}
+        self.stop_signal = self.agents = 0
+        self._lease = None
+        self.world.after(AGENT_START, self._start_agent, None)
+
+    @property
+    def alive(self):
+        return self.host.keeper is self
+
+    def _start_agent(self, fault):
+        if self.alive:
+            self.agents += 1
+            self.host.agent = Agent(self, first=self.agents == 1)
+            self.host.agent.start(fault)
+
+    def replace_agent(self, fault):
+        """`fault` is None for a reload."""
+        if self.alive and self.host.agent:
+            self._end_agent()
+            self.world.after(AGENT_START, self._start_agent, fault)
+
+    def _end_agent(self):
+        agent, self.host.agent = self.host.agent, None
+        if agent:
+            agent.alive = False
+            self.world.network.agent_gone(agent)
+
+    def freeze_agent(self, seconds):
+        if (agent := self.host.agent) and agent.backlog is None:
+            agent.backlog = []
+            patience = FROZEN_AFTER
+            if self._lease and "command" in self.children:
+                patience = min(patience, max(FROZEN_UNDER_LEASE, (self._lease - self.world.now) / 2))
+            if seconds < patience:
+                self.world.after(seconds, agent.thaw)
+            else:
+                self.world.after(patience, lambda: agent.alive and self.replace_agent("froze"))
+
+    def stop(self):
+        if not self.stop_signal:
+            self.stop_signal = signal.SIGTERM
+            self.publish()
+            self.world.after(
+                self.world.config.grace + STOP_MARGIN, lambda: self.alive and self.host.exited(None)
+            )
+
+    def end(self):
+        self._end_agent()
+        self.host.keeper = None
+        for process in self.processes.values():
+            process.kill("its node has ended")
+
+    def publish(self):
+        if self.alive and self.host.agent:
+            self.host.agent.later(0.001, ChildrenChanged(dict(self.children), self.stop_signal))
+
+    def spawn(self, spawn):
+        if spawn.lease:
+            self.lease(spawn.lease.until)
+        if spawn.name not in self.children:
+            self.children[spawn.name] = Child()
+            self.processes[spawn.name] = (
+                Starter(self, spawn.name) if spawn.kind == "ray" else Command(self, spawn)
+            )
+            self.publish()
+
+    def child_ended(self, name, status):
+        self.children[name] = Child(status, lease_expired=self.children[name].lease_expired)
+        self.publish()
+
+    def sweep(self, name):
+        if name in self.children:
+            self.processes.pop(name).kill("its agent swept it")
+            del self.children[name]
+            self.publish()
+        if name == "command":
+            self._lease = None
+
+    def lease(self, until):
+        if not ((child := self.children.get("command")) and child.lease_expired):
+            self._lease = until
+            self.world.after(max(0.0, until - self.world.now), self._lease_due, until)
+
+    def _lease_due(self, until):
+        child, command = self.children.get("command"), self.processes.get("command")
+        if self.alive and self._lease == until and child and child.status is None:
+            self.world.tell(self.host.name, "the keeper ends the command, whose lease has run out")
+            self.children["command"] = Child(lease_expired=True)
+            command.signal(signal.SIGTERM)
+            self.world.after(LEASE_GRACE, command.signal, signal.SIGKILL)
+            self.publish()

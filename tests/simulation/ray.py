@@ -1,0 +1,188 @@
+"""Ray, as far as an agent can tell: raylets, GCS with its table of nodes, and the head store."""
+
+import itertools
+
+from raybootd.core.events import RayExit, RayNode
+from raybootd.core.messages import Fault
+from raybootd.core.ray_names import BARE_LABEL, GCS, NAME_LABEL, RANK_LABEL, RAYLET, spoken
+
+GCS_PORT = 6379
+START_SECONDS = 0.6
+PERIOD = 2.0
+# Ray's own limits: on a silent node, on one whose raylet was killed, and on a GCS that a raylet cannot reach.
+SILENT_NODE, KILLED_NODE, SILENT_GCS = 60.0, 14.0, 60.0
+
+
+class Gcs:
+    def __init__(self, host, table, folder):
+        self.host, self.folder = host, folder
+        # The raylets that count as alive, by id.
+        self.table = table
+        self.up, self.frozen = True, False
+        self.unheard = {}
+
+
+class Starter:
+    """One `ray start`, and its raylet."""
+
+    def __init__(self, keeper, name):
+        self.keeper, self.host, self.name, self.world = keeper, keeper.host, name, keeper.world
+        self.alive = True
+        self.order = self.gcs = None
+        self.node_id, self.exits = "", []
+        self.raylet_runs = self.frozen = False
+        self.raylet_port = 20000 + 1000 * (name != "ray")
+        self.cut_off_for = 0.0
+
+    def start(self, order):
+        self.order = order
+        if not self.host.ray_never_starts:
+            self.world.after(START_SECONDS, self._register)
+
+    def _register(self, tries=10):
+        ray, order = self.world.ray, self.order
+        if not self.alive:
+            return
+        if order.kind != "worker":
+            table = ray.store.copies[order.store_folder] if order.store_folder else {}
+            self.gcs = ray.gcs[self.host.rank] = Gcs(self.host, table, order.store_folder)
+            self.world.invariants.gcs_started(self.gcs)
+        if not (gcs := self.reachable_gcs()):
+            if tries:
+                self.world.after(0.5, self._register, tries - 1)
+            else:
+                self.end(RAYLET, "SIGABRT", "it cannot reach GCS")
+            return
+        self.node_id, self.raylet_runs = f"{next(ray.ids):056x}", True
+        gcs.table[self.node_id] = self
+        ray.raylets.append(self)
+        self.world.tell(
+            self.host.name, f"RAY {order.kind} {int(self.node_id, 16)} registers at {gcs.host.name}"
+        )
+        self._report()
+
+    def reachable_gcs(self):
+        if self.gcs:
+            return self.gcs if self.gcs.up and not self.gcs.frozen else None
+        return self.world.ray.reach(self.host, self.order.gcs)
+
+    def _report(self):
+        if self.alive and self.host.agent:
+            self.host.agent.ray_changed(self)
+
+    def end(self, process, signal, why, restarted=False):
+        """One of its processes ends."""
+        if not self.alive or (process == RAYLET and self.node_id and not self.raylet_runs):
+            return
+        text = (
+            f"{spoken(process)} was killed by {signal}" if signal else f"{spoken(process)} exited with code 0"
+        )
+        self.exits.append(RayExit(Fault(self.host.name, process, text, signal=signal), restarted))
+        if process == RAYLET:
+            self._raylet_gone(why)
+        else:
+            self.gcs.up, self.gcs.frozen = False, False
+            if restarted:
+                self.world.after(START_SECONDS, lambda: setattr(self.gcs, "up", self.alive))
+        self._report()
+
+    def kill_gcs(self):
+        if self.gcs and self.gcs.up:
+            self.end(GCS, "SIGKILL", "", restarted=self.order.kind == "bare head")
+
+    def kill(self, why):
+        self.alive = False
+        self._raylet_gone(why)
+        if self.gcs:
+            self.gcs.up = False
+
+    def _raylet_gone(self, why):
+        if self.raylet_runs:
+            self.raylet_runs = False
+            self.world.ray.raylets.remove(self)
+            self.world.ray.work_lost(self, why)
+
+    def as_listed(self):
+        labels = {RANK_LABEL: str(self.order.rank), NAME_LABEL: self.host.name}
+        bare = {BARE_LABEL: "true"} if self.order.kind == "bare head" else {}
+        return RayNode(self.node_id, self.host.name, self.raylet_port, labels | bare)
+
+
+class Store:
+    """What `rayctl.store` does, in memory. The unit tests of that check the files."""
+
+    def __init__(self):
+        self.copies, self._epochs, self._opened = {}, {}, {}
+
+    def superseded_by(self, session, epoch):
+        latest = self._epochs.get(session, 0)
+        return latest if latest > epoch else 0
+
+    def prepare(self, session, epoch):
+        self._epochs[session] = epoch
+        source = self.copies.get(f"{session}/{self._opened.get(session)}", {})
+        self.copies.setdefault(f"{session}/{epoch}", dict(source))
+        return f"{session}/{epoch}"
+
+    def mark_opened(self, session, epoch):
+        self._opened[session] = max(epoch, self._opened.get(session, 0))
+
+
+class RayWorld:
+    def __init__(self, world):
+        self.world, self.store, self.ids = world, Store(), itertools.count(1)
+        self.raylets, self.gcs = [], {}
+        world.after(PERIOD, self._check_health)
+
+    def reach(self, host, endpoint):
+        """The GCS that answers that host at that address, if one does."""
+        address = endpoint[0]
+        if address == "relay":
+            agent = host.agent
+            address = agent.relay_target if agent and agent.backlog is None else None
+        gcs = self.gcs.get(int(address[4:])) if address else None
+        return (
+            gcs if gcs and gcs.up and not gcs.frozen and self.world.network.linked(host, gcs.host) else None
+        )
+
+    def listens(self, host, port):
+        if port == GCS_PORT:
+            return host.rank in self.gcs and self.gcs[host.rank].up
+        return any(raylet.host is host and raylet.raylet_port == port for raylet in self.raylets)
+
+    def raylets_of(self, head):
+        table = self.gcs[head.rank].table if head.rank in self.gcs else {}
+        return [
+            raylet for raylet in table.values() if raylet.raylet_runs and raylet.order.kind != "bare head"
+        ]
+
+    def mark_dead(self, gcs, node_id, why):
+        raylet = gcs.table.pop(node_id, None)
+        if raylet and raylet.raylet_runs:
+            self.world.tell(gcs.host.name, f"RAY marks {raylet.host.name}'s living raylet dead: {why}")
+
+    def work_lost(self, raylet, why):
+        self.world.tell(raylet.host.name, f"RAY {raylet.order.kind} {int(raylet.node_id, 16)} is gone: {why}")
+        if raylet.order.kind != "bare head":
+            self.world.invariants.work_lost(raylet, why)
+            for command in self.world.invariants.commands:
+                command.raylet_gone(raylet)
+
+    def _check_health(self):
+        for gcs in self.gcs.values():
+            for node_id, raylet in list(gcs.table.items()) if gcs.up and not gcs.frozen else ():
+                linked = self.world.network.linked(gcs.host, raylet.host)
+                heard = linked and raylet.raylet_runs and not raylet.frozen
+                gcs.unheard[node_id] = 0.0 if heard else gcs.unheard.get(node_id, 0.0) + PERIOD
+                if gcs.unheard[node_id] >= (
+                    KILLED_NODE if linked and not raylet.raylet_runs else SILENT_NODE
+                ):
+                    self.mark_dead(gcs, node_id, "its own health check")
+        for raylet in [raylet for raylet in self.raylets if not raylet.frozen]:
+            gcs = raylet.reachable_gcs()
+            raylet.cut_off_for = 0.0 if gcs else raylet.cut_off_for + PERIOD
+            if gcs and raylet.node_id not in gcs.table:
+                raylet.end(RAYLET, "SIGABRT", "GCS has it dead")
+            elif raylet.cut_off_for >= SILENT_GCS and not self.world.shape.store:
+                raylet.end(RAYLET, "SIGABRT", "GCS is gone")
+        self.world.after(PERIOD, self._check_health)

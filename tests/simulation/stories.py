@@ -1,0 +1,41 @@
+"""For tests that tell one story in the simulation. The invariants are checked all the while."""
+
+from tests.simulation.faults import Faults
+from tests.simulation.world import Shape, World
+
+
+def formed(**shape):
+    """A cluster whose head is node0, and the faults that can be done to it."""
+    world = World(Shape(**shape))
+    world.boot()
+    world.pass_time(4)
+    assert heads(world) == [0]
+    return world, Faults(world)
+
+
+def heads(world):
+    return [host.rank for host in world.heads()]
+
+
+def epochs(world):
+    return sorted(world.invariants.heads_by_epoch)
+
+
+def attempts(world):
+    """The rank on which each attempt ran, with its number."""
+    return [(command.keeper.host.rank, command.attempt) for command in world.invariants.commands]
+
+
+def raylets(world):
+    """The id of each host's raylet. While that stays the same, so does the memory of its actors."""
+    return {raylet.host.rank: raylet.node_id for raylet in world.ray.raylets if raylet.name == "ray"}
+
+
+def exits(world):
+    """The last exit of each host, if any, as its code and last line."""
+    return [(host.exits[-1].code, host.exits[-1].reason) if host.exits else None for host in world.hosts]
+
+
+def said(world, text):
+    """The hosts that have said it."""
+    return sorted({who for _, who, line in world.lines if text in line})

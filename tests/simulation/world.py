@@ -1,0 +1,108 @@
+"""The clock, the hosts and the story of one simulated cluster."""
+
+import heapq
+import itertools
+import random
+from dataclasses import dataclass
+
+from raybootd.core.identity import Config
+from tests.simulation.host import Host
+from tests.simulation.invariants import Invariants
+from tests.simulation.network import Network
+from tests.simulation.ray import RayWorld
+
+SILENCE = 2.0
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A cluster, and what its command does."""
+
+    mode: str = "serve"
+    nodes: int = 3
+    voters: int = 3
+    minimum: int = 3
+    maximum: int | None = None
+    store: bool = False
+    retries: int = 0
+    command_seconds: float = 20.0
+    command_code: int = 0
+    # The command fails when a raylet that it began with has gone.
+    command_is_fragile: bool = True
+    # What it does on SIGTERM: "die", "exit 0" or "ignore".
+    command_on_term: str = "die"
+
+    def config(self):
+        return Config(
+            mode=self.mode,
+            cluster="simulated",
+            voters=self.voters,
+            minimum=self.minimum,
+            maximum=self.maximum,
+            expected=tuple(f"node{rank}" for rank in range(self.nodes)),
+            peers=self.nodes,
+            store=self.store,
+            silence_timeout=SILENCE,
+            join_timeout=25.0,
+            grace=3.0,
+            retries=self.retries,
+            node_restarts=3 if self.mode == "run" else None,
+            command=("train",) if self.mode == "run" else (),
+        )
+
+
+class World:
+    def __init__(self, shape, seed=0):
+        self.shape, self.config = shape, shape.config()
+        self.dice = random.Random(seed)
+        # Not 0, which the core may take for "never".
+        self.now = 1000.0
+        self._agenda, self._order = [], itertools.count()
+        self.lines = []
+        self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
+        self.hosts = [Host(self, rank) for rank in range(shape.nodes)]
+
+    def after(self, delay, action, *arguments):
+        heapq.heappush(self._agenda, (self.now + delay, next(self._order), action, arguments))
+
+    def pass_time(self, seconds):
+        end, agenda = self.now + seconds, self._agenda
+        while agenda and agenda[0][0] <= end:
+            self.now, _, action, arguments = heapq.heappop(agenda)
+            action(*arguments)
+        self.now = end
+
+    def until(self, condition, limit, step=0.25):
+        """False if the time ran out."""
+        deadline = self.now + limit
+        while not condition():
+            if self.now >= deadline:
+                return False
+            self.pass_time(step)
+        return True
+
+    def tell(self, who, text):
+        self.lines.append((self.now, who, text))
+
+    def story(self):
+        return "\n".join(
+            [str(self.shape), *(f"{at - 1000:8.3f}  {who:<6} {text}" for at, who, text in self.lines)]
+        )
+
+    def boot(self, *ranks):
+        for rank in ranks or range(len(self.hosts)):
+            self.hosts[rank].power_on()
+
+    def heads(self):
+        return [host for host in self.hosts if host.keeper and host.keeper.memory.get("term")]
+
+    def ready(self):
+        """The hosts that say that they are ready."""
+        return [host for host in self.hosts if host.agent and not host.agent.loop.snapshot.not_ready]
+
+    def order(self, rank, route, order):
+        """As the command line on that host. The reply goes into the story."""
+        if agent := self.hosts[rank].agent:
+            self.network.call(
+                agent, agent.host, route, order, lambda reply: self.tell(f"node{rank}", f"{route}: {reply}")
+            )
