@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test check docs proto simulate guards lock image
+.PHONY: demo test check docs proto simulate guards other-rays lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
@@ -31,6 +31,14 @@ simulate: .venv/installed
 # Takes out each guard of an invariant in turn, and shows the simulation catching that.
 guards: .venv/installed
 	$(BIN)/python -m tests.simulation.guards
+
+# The two ends of what is supported, for tests/cluster/test_other_rays.py.
+NEWEST_PYTHON ?= python3.14
+other-rays: .venv/installed
+	$(BIN)/python -m venv .tools/ray-oldest
+	.tools/ray-oldest/bin/pip install --quiet --editable . 'ray[default]==2.52.0'
+	$(NEWEST_PYTHON) -m venv .tools/ray-newest
+	.tools/ray-newest/bin/pip install --quiet --editable . --constraint requirements.lock
 
 image: .venv/installed
 	rm -f dist/raybootd-*.whl

@@ -60,8 +60,7 @@ class Startup:
             cause = "frozen" if isinstance(ending, str) else "signal" if ending < 0 else "exit"
             context.post(Noticed(Fault(name, "agent", text, minor=True), "a new one carries on", cause))
         if self._cut_short:
-            text = "the node ended without a word, as in a power cut or a crash of its host"
-            context.post(Noticed(Fault(name, "host", text), "it has started again"))
+            context.post(Noticed(Fault(name, "host", journals.ENDED_ABRUPTLY), "it has started again"))
 
     # The folders
 

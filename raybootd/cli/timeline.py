@@ -10,6 +10,7 @@ _MARKS = {
     "agent": "a",
     "set-up": "s",
     "rendezvous": ".",
+    "made a spare": ".",
     "waiting for the head": "-",
     "ray start": "#",
     "ready": "p",
@@ -20,7 +21,12 @@ _LEGEND = (
 
 
 def show(timings: dict[str, dict[str, float]], as_json: bool) -> int:
-    timings = {node: phases for node, phases in timings.items() if phases}
+    # A spare's wait for a place is no part of its bring-up, and one that has never had a place had none.
+    timings = {
+        node: {phase: seconds for phase, seconds in phases.items() if phase != "spare"}
+        for node, phases in timings.items()
+        if phases and ("made a spare" not in phases or "spare" in phases)
+    }
     if not timings:
         raise RaybootdError("no node has got far enough to have a timeline")
     totals = {node: sum(phases.values()) for node, phases in timings.items()}

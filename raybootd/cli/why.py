@@ -13,7 +13,8 @@ from raybootd.cli import timeline
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Fault
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host.journals import FILE, Entry, entries
+from raybootd.host import folders
+from raybootd.host.journals import ENDED_ABRUPTLY, FILE, Entry, entries
 from raybootd.net.signing import Foreign
 
 Journal = list[Entry]
@@ -22,26 +23,63 @@ Journal = list[Entry]
 def why(args: Arguments) -> int:
     if args.timeline:
         return timeline.show(_timings(args), args.json)
-    fault, ending = _explain(args)
+    fault, ending, recovered = _explain(args)
     if args.json:
         fields = msgspec.structs.asdict(fault) if fault else dict.fromkeys(Fault.__struct_fields__)
         summary = ending.message if ending and ending.code else str(fault) if fault else None
-        print(json.dumps({"summary": summary, "exit_code": ending and ending.code, **fields}))
+        print(
+            json.dumps(
+                {"summary": summary, "exit_code": ending and ending.code, "recovered": recovered, **fields}
+            )
+        )
     else:
-        print(_render(fault, ending))
+        print(_render(fault, ending, recovered))
     return 0
 
 
-def _explain(args: Arguments) -> tuple[Fault | None, Entry | None]:
+def _explain(args: Arguments) -> tuple[Fault | None, Entry | None, bool]:
+    """The fault, the outcome if there is one, and whether the cluster has been whole again since the fault."""
     if not args.log_dir:
         try:
-            return access.find(args.flags).ask("why", Answer).fault, None
+            answer = access.find(args.flags).ask("why", Answer)
+            return answer.fault, None, answer.recovered
         except (UsageError, Foreign):
             raise
         except RaybootdError:
             if "peers" in args.flags:
                 raise
-    return first_failure(_journals(args))
+    journals = _journals(args)
+    fault, ending = first_failure(journals)
+    if ending is None and not _any_runs(args) and (silent := _cut_short(journals, fault)):
+        return silent, None, False
+    return fault, ending, fault is not None and not (ending and ending.code) and _healed(journals, fault)
+
+
+def _any_runs(args: Arguments) -> bool:
+    """Whether the journals may still be growing. Copies in a log folder do not tell."""
+    return bool(args.log_dir) or any(
+        map(folders.in_use, access.local_nodes(args.flags, access.settings_of(args.flags)))
+    )
+
+
+def _cut_short(journals: list[Journal], fault: Fault | None) -> Fault | None:
+    """A node that has ended wrote no outcome. Unless an open fault explains that, it is the news."""
+    if fault and not fault.minor and not _healed(journals, fault):
+        return None
+    last = max((journal[-1] for journal in journals), key=lambda entry: entry.time)
+    return Fault(last.node, "host", ENDED_ABRUPTLY, last.time)
+
+
+def _healed(journals: list[Journal], fault: Fault) -> bool:
+    """Every journal that has the fault goes on to say that all is well."""
+    having = [journal for journal in journals if any(_is_about(entry, fault) for entry in journal)]
+    return bool(having) and not any(
+        _is_about(entry, fault) for journal in having for entry in _unhealed(journal)
+    )
+
+
+def _is_about(entry: Entry, fault: Fault) -> bool:
+    return entry.fault is not None and str(entry.fault) == str(fault)
 
 
 def _timings(args: Arguments) -> dict[str, dict[str, float]]:
@@ -115,7 +153,7 @@ def _files(args: Arguments) -> Iterator[tuple[str, bytes]]:
             yield cluster, data
 
 
-def _render(fault: Fault | None, ending: Entry | None) -> str:
+def _render(fault: Fault | None, ending: Entry | None, recovered: bool) -> str:
     failed = ending is not None and bool(ending.code)
     if fault is None:
         return ending.message if ending and failed else "nothing has failed"
@@ -129,6 +167,7 @@ def _render(fault: Fault | None, ending: Entry | None) -> str:
         "out of memory": {"kernel": "the kernel's killer", "ray": "Ray's killer"}.get(fault.oom or ""),
         "at fault": f"the {fault.blame}" + ("; no running work was lost" if fault.minor else ""),
         "when": when if fault.time else None,
+        "since then": "the cluster has recovered" if recovered else None,
         "log": fault.log,
     }
     lines += [f"{name:<14}{value}" for name, value in facts.items() if value is not None]

@@ -145,7 +145,9 @@ class Follower:
         self.head, self._assignment_number, self._head_gone = assignment.lead, reply.number, None
         self.said_goodbye = state.left and report.phase in ("left", "failed")
         state.reached("rendezvous")
-        if before and before.role == "spare" != assignment.role:
+        if assignment.role == "spare":
+            state.reached("made a spare")
+        elif before and before.role == "spare":
             state.reached("spare")
         if assignment.outcome:
             state.end(assignment.outcome)

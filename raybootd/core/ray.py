@@ -78,8 +78,9 @@ class RaySlot:
         self._drain_error = ""
         if launch:
             # Without ports, the last agent ended before `ray start` had its arguments.
-            self._step = Step.RUNNING if launch.ports else Step.STOPPING
-            if launch.ports:
+            runs = launch.ports and not launch.stopping and name in supervisor.children
+            self._step = Step.RUNNING if runs else Step.STOPPING
+            if runs:
                 state.do(effects.WatchRay(name, launch))
 
     @property
@@ -239,7 +240,9 @@ class RaySlot:
         if launch is None or not self.healthy:
             return
         launch.node_id, launch.serves = event.node_id or launch.node_id, event.serves or launch.serves
-        launch.exits_seen = event.exits_seen
+        # An exit that ends this Ray stays unseen, so that the next agent sees it if this one dies first.
+        if all(exit.restarted for exit in event.exits):
+            launch.exits_seen = event.exits_seen
         if event.limits not in ("", state.ray_limits):
             state.ray_limits = event.limits
             state.say(f"{state.name}: {event.limits}", "warning")
@@ -351,6 +354,8 @@ class RaySlot:
         self._step = Step.STOPPING
 
     def _stop(self) -> None:
+        if self.launch:
+            self.launch.stopping = True
         # Leftovers may hold GPUs and ports, so nothing starts until the sweep is over.
         if not self._supervisor.stop(self.name, gpus=bool(self.launch and self.launch.kind != "bare head")):
             return

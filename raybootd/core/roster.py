@@ -173,8 +173,11 @@ class Roster:
         elif member.report.hostname != report.hostname:
             self._names[member.name] -= 1
             member.name = self._name(report.hostname, rank)
-        before, member.report = member.report, report
+        was_gone, before, member.report = member.gone, member.report, report
         if before.incarnation != report.incarnation:
+            # It is back before its silence was noticed.
+            if before.incarnation and before.node_id and not was_gone:
+                effects.append(Noted(Fault(member.name, "host", "the node has restarted without a word")))
             member.refusal = ""
             member.drain |= report.drain
         if before.node_id not in ("", report.node_id, member.dead):
@@ -346,7 +349,10 @@ class Roster:
         if in_ray and changed.rank in self.waiting:
             self._seat(changed)
         # A spare that has become head needs a seat that another has. The highest rank gives up its own.
-        while self.seating and self._room() < 0 and (others := self.seated - {self.head_rank}):
+        # That waits while a silent member may yet turn out to be gone.
+        while self._room() < 0 and self.seating and self.seated.isdisjoint(self.unheard):
+            if not (others := self.seated - {self.head_rank}):
+                break
             member = self.members[min(others, key=lambda rank: (bool(self.members[rank].alive), -rank))]
             member.seated = False
             self.waiting.add(member.rank)

@@ -35,6 +35,7 @@ class RayLaunch(Struct):
     node_id: str = ""
     # The dashboard and its agent have started, or failed to.
     serves: bool = False
+    stopping: bool = False
 
 
 class Leadership(Struct, frozen=True):

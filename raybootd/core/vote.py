@@ -182,15 +182,21 @@ class Voter:
 
     def _once_stored(self, word: Effect | votes.Elected) -> None:
         record, stored = self.election.record, self._stored
-        # A head's beat says nothing new as long as it repeats what is on disk.
-        beat = word.request if isinstance(word, CallVoter) else None
-        repeats = beat and beat.lead and self._is_stored(beat.lead) and beat.claim == stored.claim
-        if record is stored or repeats or _promise(record) == _promise(stored):
+        if record is stored or _promise(record) == _promise(stored) or self._promises_nothing(word):
             self._release(word)
         elif self.disk_problem:
             self._withhold(word)
         else:
             (self._after_this_write if record is self._writing else self._after_next_write).append(word)
+
+    def _promises_nothing(self, word: Effect | votes.Elected) -> bool:
+        """True of a survey, by which a head also says that it has resigned, and of a beat that repeats the disk."""
+        if not isinstance(word, CallVoter):
+            return False
+        lead = word.request.lead
+        return word.request.kind == "survey" or bool(
+            lead and self._is_stored(lead) and word.request.claim == self._stored.claim
+        )
 
     def _release(self, word: Effect | votes.Elected) -> None:
         state = self._state

@@ -8,6 +8,7 @@ import msgspec
 from raybootd.core.messages import Fault
 
 FILE = "journal.jsonl"
+ENDED_ABRUPTLY = "the node ended without a word, as in a power cut or a crash of its host"
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -55,6 +55,12 @@ def owner(pid: int) -> str:
     return ""
 
 
+def command_line(process: Process) -> bytes:
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{process.pid}/cmdline").read_bytes()
+    return b""
+
+
 def with_descendants(roots: Iterable[Process], processes: list[Process]) -> list[Process]:
     children: dict[int, list[Process]] = {}
     for process in processes:

@@ -191,11 +191,6 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 def _kill_dashboard_modules() -> None:
     """The dashboard's own children outlive it for a while, and hold their sockets."""
     orphans = [p for p in tree.everyone() if p.session == os.getsid(0) and p.parent == os.getppid()]
-    tree.kill(p for p in orphans if p.pid != os.getpid() and _name(p.pid).startswith("ray-dashboard"))
-
-
-def _name(pid: int) -> str:
-    try:
-        return Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-    except OSError:
-        return ""
+    tree.kill(
+        p for p in orphans if p.pid != os.getpid() and tree.command_line(p).startswith(b"ray-dashboard")
+    )

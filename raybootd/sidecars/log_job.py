@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from raybootd.core.messages import FORMAT
 from raybootd.host.folders import write_whole
+from raybootd.keeper import tree
 
 KEPT_SESSIONS = 3
 
@@ -41,8 +42,21 @@ def sessions(temp: Path) -> list[Path]:
 
 def over(temp: Path) -> list[Path]:
     """The sessions that no Ray of this node uses any more."""
-    latest = {link.resolve() for link in (temp / "session_latest", temp / "h" / "session_latest")}
-    return [session for session in sessions(temp) if session.resolve() not in latest]
+    replaced = [session for session in sessions(temp) if _is_replaced(session)]
+    commands = b"".join(map(tree.command_line, tree.everyone())) if replaced else b""
+    return [session for session in replaced if os.fsencode(session.resolve()) not in commands]
+
+
+def _is_replaced(session: Path) -> bool:
+    """A Ray that starts makes its folder first, and only then removes and remakes the link to the latest one."""
+    link = session.with_name("session_latest")
+    try:
+        return (
+            link.resolve(strict=True) != session.resolve()
+            and session.lstat().st_mtime < link.lstat().st_mtime
+        )
+    except OSError:
+        return False
 
 
 class LogJob:

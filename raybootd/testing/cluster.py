@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shlex
-import shutil
 import sys
 import tempfile
 import time
@@ -18,8 +17,9 @@ from raybootd.config import secret
 from raybootd.config.secret import Keys
 from raybootd.core.messages import Status
 from raybootd.errors import RaybootdError
-from raybootd.host import folders, ports
+from raybootd.host import ports
 from raybootd.rayctl import driver
+from raybootd.testing import warden
 from raybootd.testing.node import Node
 
 VOTERS = 3
@@ -155,9 +155,7 @@ class Cluster:
             node._end(graceful=False)
         for node in self._nodes.values():
             self._finish(node, graceful=False)
-        for folder in self._folder.glob("*/*/*/*/"):
-            shutil.rmtree(folders.temp_folder(folder, os.environ), ignore_errors=True)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        warden.remove_folders(self._folder)
         self._nodes, self._folder, self.connected = {}, None, False
         self._claims.release()
         atexit.unregister(self.shutdown)

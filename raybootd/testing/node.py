@@ -29,6 +29,7 @@ class Node:
             *python,
             "raybootd.testing.warden",
             str(os.getpid()),
+            str(state.parent),
             *python,
             "raybootd",
             "serve",

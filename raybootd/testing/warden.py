@@ -1,20 +1,23 @@
-"""A test node's power supply: `python -m raybootd.testing.warden PARENT_PID CMD...`.
+"""A test node's power supply: `python -m raybootd.testing.warden PARENT_PID CLUSTER_FOLDER CMD...`.
 
 On SIGTERM, or when the test's process is gone, it kills all that CMD started at once, and reaps it.
-SIGUSR1 asks CMD to stop by itself.
+In the second case it also removes the cluster's folders, since no one else will. SIGUSR1 asks CMD to stop by itself.
 """
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
+from pathlib import Path
 
+from raybootd.host import folders
 from raybootd.keeper import tree
 
 POLL = 0.1
 
 
-def main(parent: int, argv: list[str]) -> int:
+def main(parent: int, cluster: Path, argv: list[str]) -> int:
     heeded = {signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD}
     signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
     tree.become_subreaper()
@@ -33,8 +36,18 @@ def main(parent: int, argv: list[str]) -> int:
             processes = tree.everyone()
             tree.kill(tree.with_descendants((p for p in processes if p.parent == os.getpid()), processes))
             os.wait()
+    if os.getppid() != parent:
+        remove_folders(cluster)
     return code
 
 
+def remove_folders(cluster: Path) -> None:
+    """Those of all the nodes that the cluster has had."""
+    for node in cluster.glob("*/*/*/*/"):
+        with contextlib.suppress(OSError):  # another node's warden may be doing the same
+            shutil.rmtree(folders.temp_folder(node, os.environ), ignore_errors=True)
+    shutil.rmtree(cluster, ignore_errors=True)
+
+
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), sys.argv[2:]))
+    sys.exit(main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

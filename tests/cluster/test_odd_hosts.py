@@ -216,6 +216,25 @@ def test_a_ray_without_the_expected_internals_is_started_plainly(hosts):
     net.until_ready(also=lambda status: status["session"] != session)
 
 
+def test_with_a_moved_module_a_local_cluster_works_keeps_the_dashboards_home_and_says_what_is_off(hosts):
+    (host,) = net = hosts(1)
+    change = "import sys\nif 'raybootd.rayctl.starter' in sys.orig_argv:\n    sys.modules['ray._private.node'] = None\n"
+    (net.folder / "sitecustomize.py").write_text(change)
+    env = {"PYTHONPATH": f"{net.folder}:{net.env.get('PYTHONPATH', '')}"}
+    agent = host.start(RAYBOOTD, "serve", "--local", "2", *SMALL, env=env)
+    status = net.until_ready(nodes=2)
+    assert ["plain `ray start` is used" in node["reason"] for node in status["nodes"]] == [True, True]
+    assert "this Ray has no ray." in agent.err
+    assert f"HOME={net.env['HOME']}\0" not in host.sh(f"cat /proc/{host.pid('dashboard')}/environ")
+
+
+def test_doctor_says_when_ray_is_newer_than_any_that_was_tested(hosts):
+    (host,) = net = hosts(1)
+    (net.folder / "ray-2.99.0.dist-info").mkdir()
+    answer = host.raybootd("doctor", env={"PYTHONPATH": f"{net.folder}:{net.env.get('PYTHONPATH', '')}"})
+    assert "Ray 2.99.0 is newer than" in answer.stdout
+
+
 def test_doctor_on_one_host_names_each_limit_with_its_remedy(hosts):
     (host,) = net = hosts(1)
     assert json.loads(host.raybootd("doctor", "--json").stdout)["ok"]

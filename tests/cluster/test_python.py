@@ -63,3 +63,4 @@ def test_a_test_cluster_ends_with_a_killed_test(hosts):
     test.says("up")
     test.signal(signal.SIGKILL)
     until(lambda: host.processes() == {}, timeout=20)
+    assert host.sh("find /tmp -name 'raybootd-test-*' -o -name 'session_*'") == ""

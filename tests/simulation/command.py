@@ -10,7 +10,7 @@ class Command:
         self.status = None
         # It has done all of its work; or it has failed because that host's raylet went.
         self.finished, self.failed_for = False, None
-        self.raylets = self.world.ray.raylets_of(keeper.host) if self.world.shape.command_is_fragile else []
+        self.raylets = self.world.ray.raylets_of(keeper.host)
         self.world.tell(keeper.host.name, f"COMMAND attempt {self.attempt} of {self.run} starts")
         self.world.invariants.command_started(self)
         self.world.after(self.world.shape.command_seconds, self._finish)
@@ -21,7 +21,7 @@ class Command:
             self._exit(self.world.shape.command_code)
 
     def raylet_gone(self, raylet):
-        if raylet in self.raylets:
+        if raylet in self.raylets and self.world.shape.command_is_fragile:
             self.world.after(0.05 + self.world.dice.random(), self._fail, raylet.host)
 
     def _fail(self, host):

@@ -77,7 +77,11 @@ class Invariants:
                 raise Violation(4, f"{gcs.host.name} and {other.host.name} both have {gcs.folder} open")
 
     def work_lost(self, raylet, why):
-        if raylet.host not in self.may_lose_work:
+        # A run's only work is its command.
+        works = self.world.shape.mode == "serve" or any(
+            command.status is None and raylet in command.raylets for command in self.commands
+        )
+        if works and raylet.host not in self.may_lose_work:
             raise Violation(14, f"{raylet.host.name} has lost its Ray with no cause: {why}")
 
     def is_in_ray(self, host, or_was=False):
@@ -120,6 +124,8 @@ class Invariants:
             raise Violation(6, f"{host.name} exits 0, though the command was cut short")
         if self._told.setdefault(run, outcome.code) != outcome.code:
             raise Violation(6, f"the run has two outcomes, {self._told[run]} and {outcome.code}")
+        if self.stop_asked:
+            return
         named = outcome.fault and outcome.fault.process != "command" and outcome.fault.node
         if (
             last.failed_for

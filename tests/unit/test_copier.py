@@ -1,9 +1,12 @@
 """Copying logs that grow, rotate and shrink."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
+from raybootd.sidecars import log_job
 from raybootd.sidecars.copier import Copier
 from raybootd.sidecars.destination import connect
 from raybootd.sidecars.log_job import Job
@@ -89,3 +92,22 @@ def test_linked_sessions_are_copied_once_and_pruned(tmp_path):
     assert copies == ["session_2a", "session_2b"]
     assert [path.name for path in heads.iterdir()] == ["session_2b"]
     assert sorted(path.name for path in temp.iterdir()) == ["session_2b", "session_latest"]
+
+
+def test_only_a_session_that_has_been_replaced_and_is_unused_is_over(tmp_path):
+    old, new, link = (tmp_path / name for name in ("session_2026-01", "session_2026-02", "session_latest"))
+    old.mkdir()
+    assert log_job.over(tmp_path) == []  # Ray has not made the link yet
+    link.symlink_to(old)
+    for path in (old, link):
+        os.utime(path, (1, 1), follow_symlinks=False)
+    new.mkdir()
+    assert log_job.over(tmp_path) == []  # nor has it moved it
+    link.unlink()
+    link.symlink_to(new)
+    with subprocess.Popen(
+        ["sh", "-c", "echo; read line", old], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as raylet:
+        raylet.stdout.readline()
+        assert log_job.over(tmp_path) == []
+    assert log_job.over(tmp_path) == [old]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 import types
 
 import aiohttp
@@ -10,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from raybootd.core.messages import Answer, Find, Join, Order, VoterRequest
+from raybootd.core.silence import Probe
 from raybootd.host import ports
-from raybootd.net import signing
+from raybootd.net import probes, signing
 from raybootd.net.client import Client
 from raybootd.net.server import Server, decode
 from raybootd.net.signing import Foreign, Signer, Unreachable, Verifier
@@ -139,3 +141,24 @@ def test_any_body_gives_a_message_or_an_error(body, kind):
         assert isinstance(decode(body, kind), kind)
     except ValueError as error:
         assert str(error).startswith(f"malformed {kind.__name__}")
+
+
+def test_a_late_caller_of_the_last_generation_does_not_end_the_present_one(monkeypatch):
+    monkeypatch.setattr(signing, "NONCES_A_GENERATION", 2)
+    verifier, signer = Verifier("main"), Signer("key", "main")
+    verifier.key, first = "key", verifier.recipient
+    recipients = []
+    for _ in range(3):
+        assert verifier.refusal("GET", "/", signer.headers("GET", "/", first, b""), b"") is None
+        recipients.append(verifier.recipient)
+    assert first == recipients[0] != recipients[1] == recipients[2]
+
+
+async def test_a_probe_without_a_descriptor_says_nothing_of_the_other_host():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        found = await probes.connect("127.0.0.1", 9)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert found is Probe.NOT_SENT

@@ -44,6 +44,24 @@ def test_a_copy_that_a_compaction_overlapped_is_taken_again(store, monkeypatch):
     assert {path.name for path in store.prepare("s", 2).iterdir()} == {"CURRENT", "MANIFEST-1", "2.sst"}
 
 
+def test_a_copy_that_was_given_up_for_lost_cannot_harm_what_gcs_has_opened_since(store, monkeypatch):
+    def meanwhile(path):
+        monkeypatch.undo()
+        (store.prepare("s", 2) / "1.log").write_text("written by the new GCS")
+
+    monkeypatch.setattr(module, "sync", meanwhile)
+    with pytest.raises(RaybootdError):
+        store.prepare("s", 2)
+    assert (store.prepare("s", 2) / "1.log").read_text() == "written by the new GCS"
+
+
+def test_a_cluster_that_has_stopped_may_move_to_other_hosts(store, monkeypatch):
+    monkeypatch.setattr(module, "LIVENESS_WAIT", 0.2)
+    Store(str(store.root), "main", "2.61.0", ("old1", "old2")).stay_current("s", 1)
+    moved = Store(str(store.root), "main", "2.61.0", ("new1", "new2"))
+    assert (moved.prepare("s", 2) / "1.log").read_text() == "old"
+
+
 def test_a_full_disk_is_named_and_harms_nothing(store, monkeypatch):
     monkeypatch.setattr(module.shutil, "copyfile", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(RaybootdError, match="No space left"):

@@ -5,6 +5,7 @@ import subprocess
 
 import msgspec
 
+from raybootd.cli import timeline
 from raybootd.core.messages import Fault
 from raybootd.host.journals import Entry
 from tests.hosts import RAYBOOTD
@@ -47,3 +48,11 @@ def test_a_node_of_the_last_run_but_one_has_no_say(tmp_path):
         )
         is None
     )
+
+
+def test_the_timeline_does_not_count_a_spares_wait(capsys):
+    spare = {"agent": 1, "rendezvous": 9, "made a spare": 0}
+    promoted = {"agent": 1, "made a spare": 0, "spare": 500, "ray start": 2}
+    timeline.show({"a": {"agent": 1, "ray start": 4}, "b": spare, "c": promoted}, as_json=True)
+    shown = json.loads(capsys.readouterr().out)
+    assert (shown["slowest"], list(shown["nodes"])) == ("a", ["a", "c"])

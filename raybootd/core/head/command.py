@@ -52,7 +52,9 @@ class Command:
     def begun(self) -> bool:
         """The command has run, here or under an earlier head."""
         claim = self.run.claim
-        return bool(claim and (self.run.session or claim.claimant != self._state.me.incarnation))
+        return bool(
+            claim and (self.run.session or claim.outcome or claim.claimant != self._state.me.incarnation)
+        )
 
     @property
     def final(self) -> bool:

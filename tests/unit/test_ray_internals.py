@@ -1,0 +1,128 @@
+"""The list of Ray's internals is complete, and true of the installed Ray."""
+
+import ast
+import importlib.util
+import mmap
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raybootd.rayctl import arguments, internals, rpc
+from tests.conftest import need_module
+from tests.hosts import ROOT
+
+RAYCTL = ROOT / "raybootd" / "rayctl"
+LISTED = {
+    name.rpartition(":")[2].rpartition(".")[2] for feature in internals.FEATURES for name in feature.names
+}
+
+
+def test_only_rayctl_imports_what_is_private():
+    private = re.compile(r"^\s*(from|import) ray\b[.\w]*(\._| import .*\b_|\.scripts)", re.MULTILINE)
+    users = {file.parent for file in ROOT.glob("raybootd/**/*.py") if private.search(file.read_text())}
+    assert users == {RAYCTL}
+
+
+def test_every_private_name_in_use_is_listed():
+    owners = (
+        r"\b(?:services|ray_constants|_raylet|Config|AuthenticationTokenLoader|instance\(\)|gcs|super\(\))"
+    )
+    sources = [file.read_text() for file in RAYCTL.glob("*.py") if file.name != "internals.py"]
+    used = {name for source in sources for name in re.findall(rf"{owners}\.(?!__)(\w+)", source)}
+    # All that the adapted node uses of itself, and does not define.
+    adapted = ast.parse((RAYCTL / "adapted_node.py").read_text())
+    (node,) = (item for item in adapted.body if isinstance(item, ast.ClassDef))
+    defined = {item.name if isinstance(item, ast.FunctionDef) else item.target.id for item in node.body}
+    constructor = next(item for item in node.body if getattr(item, "name", "") == "__init__")
+    defined |= set(re.findall(r"self\.(\w+)(?::[^=]*)? =", ast.unparse(constructor)))
+    used |= set(re.findall(r"\bself\.(\w+)", ast.unparse(node))) - defined
+    assert len(used) > 15
+    assert used - LISTED - set(internals.NODE_ATTRIBUTES) == set()
+
+
+def test_every_grpc_method_is_in_the_list():
+    assert [file.name for file in ROOT.glob("raybootd/**/*.py") if '"/ray.rpc' in file.read_text()] == [
+        "internals.py"
+    ]
+
+
+def test_this_ray_has_all_of_it():
+    assert (
+        internals.limits()
+        == internals.limits(has=internals.is_in_source)
+        == arguments.lacking_options()
+        == []
+    )
+
+
+def test_the_newest_tested_ray_is_the_locked_one():
+    locked = re.search(r"^ray==(.*)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
+    assert internals.release(locked) == internals.NEWEST_TESTED
+
+
+def test_ray_knows_each_variable():
+    ray = Path(importlib.util.find_spec("ray").origin).parent
+    python = "".join(
+        file.read_text()
+        for folder in ("_private", "dashboard", "autoscaler/_private")
+        for file in ray.glob(f"{folder}/**/*.py")
+    )
+    with (
+        (ray / "core/src/ray/gcs/gcs_server").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as gcs,
+    ):
+        unknown = [
+            name
+            for name in internals.VARIABLES
+            if name not in python and gcs.find(name.removeprefix("RAY_").encode()) < 0
+        ]
+    assert unknown == []
+
+
+def test_the_compiled_messages_are_those_of_the_proto_file(tmp_path):
+    need_module("grpc_tools")
+    protoc = [
+        sys.executable,
+        "-m",
+        "grpc_tools.protoc",
+        f"-I{RAYCTL}",
+        f"--descriptor_set_out={tmp_path}/new",
+        "ray.proto",
+    ]
+    subprocess.run(protoc, check=True)
+    assert (tmp_path / "new").read_bytes() == rpc.DESCRIPTORS.read_bytes(), "run `make proto`"
+
+
+@pytest.mark.parametrize("name", sorted(name for name in rpc.messages() if "." not in name))
+def test_each_message_is_a_part_of_rays_own(name):
+    from ray.core.generated import autoscaler_pb2, common_pb2, gcs_pb2, gcs_service_pb2
+
+    modules = (autoscaler_pb2, gcs_service_pb2, gcs_pb2, common_pb2)
+    theirs = next(getattr(module, name) for module in modules if hasattr(module, name)).DESCRIPTOR
+
+    def shape(field):
+        return field.number, field.type, field.is_repeated, field.message_type and field.message_type.name
+
+    for field in rpc.messages()[name].DESCRIPTOR.fields:
+        other = theirs.fields_by_name[field.name]
+        assert shape(field) == shape(other)
+        for value in field.enum_type.values if field.enum_type else ():
+            assert other.enum_type.values_by_name[value.name].number == value.number
+
+
+def test_rays_services_have_each_method():
+    from ray.core.generated import autoscaler_pb2, gcs_service_pb2
+
+    services = [
+        *gcs_service_pb2.DESCRIPTOR.services_by_name.values(),
+        *autoscaler_pb2.DESCRIPTOR.services_by_name.values(),
+    ]
+    theirs = {f"/{service.full_name}/{method.name}" for service in services for method in service.methods}
+    ours = {
+        value for value in vars(internals).values() if isinstance(value, str) and value.startswith("/ray.rpc")
+    }
+    assert ours
+    assert ours <= theirs
