@@ -1,4 +1,4 @@
-"""Many members in one process: the agent's own membership code over real sockets, with no keeper and no Ray.
+"""Many members in one process: the agent's own core, loop and calls over real sockets, with no keeper and no Ray.
 
 `python -m benchmarks.members FIRST_RANK COUNT STATE_FOLDER FLAG...` prints when a new head has let
 all join, and when all have their place in its Ray.
@@ -12,40 +12,48 @@ import time
 from pathlib import Path
 
 import uvloop
-from msgspec.structs import replace
-from raybootd.agent.membership import Membership
-from raybootd.agent.node import Life, Node
-from raybootd.agent.pulse import Pulse
 
+from raybootd.agent import config
+from raybootd.agent.context import Context
 from raybootd.agent.directory import Directory
+from raybootd.agent.loop import Loop
+from raybootd.agent.member.calls import Calls
 from raybootd.cli.parser import parse
 from raybootd.config import secret
+from raybootd.core.events import Connected
+from raybootd.core.identity import Identity
 from raybootd.core.messages import Join
+from raybootd.core.node import Node
+from raybootd.core.saved import Saved
 from raybootd.host import addresses, limits
 from raybootd.launchers import make_plan
 from raybootd.net.client import Client
 from raybootd.net.signing import Signer
+from raybootd.rayctl import environment
 
 
-class NoKeeper:
-    stop_signal = 0
+class Member:
+    """A loop's surroundings that have only the member's part. The host is never checked, so no Ray starts."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.changed, self.folder = Pulse(), folder
-        self._memory = {"life": Life(f"member-{rank}", time.monotonic()), "temp": str(folder)}
+    now, wall = staticmethod(time.monotonic), staticmethod(time.time)
 
-    def recall(self, key, kind, default):
-        return self._memory.get(key, default)
+    def __init__(self, plan, me, settings, address) -> None:
+        node = Node(me, settings, Saved(address=address), self.now())
+        self.state, self._loop, self._alarm = node.state, Loop(node, self), None
+        self.context = Context(plan, me, None, None, None, self._loop, sys.exit)
+        self._handlers = Calls(self.context).handlers
 
-    def remember(self, key, value) -> None:
+    def set_alarm(self, when: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_later(when - self.now() + 0.001, self._loop.alarm)
+
+    def remember(self, name, value) -> None:
         pass
 
-
-class NoJournal:
-    def record(self, *event, **more) -> None:
-        pass
-
-    say = record
+    def carry_out(self, effect) -> None:
+        if (handler := self._handlers.get(type(effect))) and (work := handler(effect)):
+            self.context.start(work)
 
 
 class TakingTurns(Client):
@@ -60,8 +68,8 @@ class TakingTurns(Client):
             return await super().call(host, port, path, message, *more)
 
 
-async def announce(word: str, nodes: list[Node], reached) -> None:
-    while not all(node.in_touch and reached(node.place) for node in nodes):
+async def announce(word: str, members: list[Member], reached) -> None:
+    while not all(member.state.in_touch and reached(member.state.saved.assignment) for member in members):
         await asyncio.sleep(0.05)
     print(word, time.time(), flush=True)
 
@@ -72,29 +80,24 @@ async def main(first: int, count: int, folder: Path, flags: list[str]) -> None:
     gc.set_threshold(1_000_000)
     os.nice(15)
     plan = make_plan("serve", parse(["serve", *flags])[1].flags, os.environ)[0]
-    keys, address, nodes = (
-        secret.Keys.derive(os.environ[secret.VARIABLE], plan.cluster),
-        addresses.outward()[0],
-        [],
-    )
+    keys, address = secret.Keys.derive(os.environ[secret.VARIABLE], plan.cluster), addresses.outward()[0]
     # Probes of a member that holds no poll need a port that accepts.
     server = await asyncio.get_running_loop().create_server(asyncio.Protocol, address, 0, backlog=4096)
+    port, compatibility = server.sockets[0].getsockname()[1], environment.compatibility(plan)
+    settings, members = config.for_the_core(plan, "member", port, folder), []
     for rank in range(first, first + count):
-        node = Node(replace(plan, settings=replace(plan.settings, rank=rank)), NoKeeper(folder, rank))
-        node.hostname, node.address, node.journal = f"member{rank:05}", address, NoJournal()
-        node.port = server.sockets[0].getsockname()[1]
-        nodes.append(node)
+        me = Identity(f"member{rank:05}", f"member-{rank}", time.monotonic(), rank, port, compatibility)
+        members.append(Member(plan, me, settings, address))
     print("prepared", flush=True)
     await asyncio.to_thread(sys.stdin.readline)
-    async with asyncio.TaskGroup() as tasks:
-        for node in nodes:
-            directory = Directory(plan, TakingTurns(Signer(keys.signing, plan.cluster)), "serve")
-            tasks.create_task(Membership(node, directory, None).run())
-        epoch = 0
-        while True:
-            await announce("JOINED", nodes, lambda place: place.lead.epoch > epoch)
-            await announce("PLACED", nodes, lambda place: place.session)
-            epoch = nodes[0].place.lead.epoch
+    for member in members:
+        member.context.directory = Directory(plan, TakingTurns(Signer(keys.signing, plan.cluster)), "serve")
+        member.context.post(Connected())
+    epoch = 0
+    while True:
+        await announce("JOINED", members, lambda assignment: assignment.lead.epoch > epoch)
+        await announce("PLACED", members, lambda assignment: assignment.session)
+        epoch = members[0].state.saved.assignment.lead.epoch
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Detached counters, one on each node named. Each call counts up, and prints `{node: [pid, count]}`.
 
-`make NODE...` creates them, `call NODE...` calls them, `kill NODE...` ends them, and `loop NODE` calls for ever.
+`make NODE...` creates them, and `keep NODE...` those that are missing.
+`call NODE...` calls them, `kill NODE...` ends them, and `loop NODE` calls for ever.
 """
 
 import json
@@ -25,10 +26,12 @@ class Counter:
 
 ray.init(namespace="tests", log_to_driver=False)
 verb, *names = sys.argv[1:]
-if verb == "make":
+if verb in ("make", "keep"):
     for name in names:
         where = {"raybootd/name": name, "raybootd/bare-head": "!true"}
-        Counter.options(name=name, lifetime="detached", label_selector=where).remote()
+        Counter.options(
+            name=name, lifetime="detached", label_selector=where, get_if_exists=verb == "keep"
+        ).remote()
 while verb == "loop":
     print("count", ray.get(ray.get_actor(names[0]).bump.remote())[1], flush=True)
     time.sleep(0.3)
