@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test check docs proto simulate guards other-rays lock image
+.PHONY: demo test check docs proto simulate guards other-rays verl lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
@@ -39,6 +39,10 @@ other-rays: .venv/installed
 	.tools/ray-oldest/bin/pip install --quiet --editable . 'ray[default]==2.52.0'
 	$(NEWEST_PYTHON) -m venv .tools/ray-newest
 	.tools/ray-newest/bin/pip install --quiet --editable . --constraint requirements.lock
+
+# As much of verl and of what it imports as its start on Ray needs, for tests/cluster/test_real_stacks.py.
+verl: .venv/installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .tools/verl --requirement tests/verl.lock
 
 image: .venv/installed
 	rm -f dist/raybootd-*.whl

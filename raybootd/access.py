@@ -58,10 +58,11 @@ class Cluster(NamedTuple):
     def driver_env(self) -> dict[str, str]:
         """This process's environment, made fit for a driver on the cluster."""
         from raybootd.rayctl.environment import inherited
+        from raybootd.rayctl.node_variables import marked
 
         base = inherited(os.environ)
         own_choice = {name: base[name] for name in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP") if name in base}
-        return base | self.variables() | own_choice
+        return marked(base | self.variables() | own_choice)
 
 
 def settings_of(flags: Flags) -> Settings:

@@ -21,6 +21,11 @@ spec:
   parallelism: 3
   # raybootd knows whether the cluster or the command failed: use --retries instead.
   backoffLimit: 0
+  # A pod that was started again would only wait for peers that are gone.
+  podFailurePolicy:
+    rules:
+      - action: FailJob
+        onExitCodes: { containerName: node, operator: NotIn, values: [0] }
   template:
     metadata:
       labels: { app: train }

@@ -27,6 +27,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
         silence_timeout=s.silence_timeout,
         join_timeout=s.join_timeout,
         grace=s.grace,
+        kill_wait=plan.launch.kill_wait,
         retries=s.retries,
         node_restarts=plan.node_restarts,
         command=plan.command,

@@ -10,9 +10,11 @@ from raybootd.config import secret
 from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.secret import Keys
 from raybootd.core.hostlist import Peer, fold
+from raybootd.core.silence import Probe
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import addresses, ports
-from raybootd.net import relay
+from raybootd.net import probes, relay
+from raybootd.rayctl import arguments
 
 RESOLVE_TIMEOUT = 5.0
 # Past this many, peers are matched by name alone, and by the addresses of those whose names are alike.
@@ -112,7 +114,9 @@ def own_ports(plan: Plan, rank: int | None) -> tuple[int, ...]:
 class Listeners:
     """The agent's ports. A node's first agent chooses them, and each later one must have the same."""
 
-    def __init__(self, plan: Plan, rank: int | None, port: int, relay_ports: tuple[int, int] | None) -> None:
+    def __init__(
+        self, plan: Plan, rank: int | None, port: int, relay_ports: tuple[int, int] | None, early_port: int
+    ) -> None:
         self._address = bind_address(plan)
         self._open: dict[int, socket.socket] = {}
         choices = own_ports(plan, rank)
@@ -126,6 +130,12 @@ class Listeners:
                 self._choose(RELAY_PORTS[1], relay.HOST),
             )
 
+        # A command may call the dashboard before that is up. It then calls here, and is kept waiting.
+        self.early_port = early_port
+        may_run_command = plan.mode == "run" and rank is not None and rank < plan.voters
+        if may_run_command and not (port or plan.settings.head_store) and arguments.has_dashboard(plan):
+            self.early_port = self._choose(RELAY_PORTS[1], addresses.LOOPBACK)
+
     def _choose(self, choices: Iterable[int], address: str) -> int:
         sock = ports.listen(choices, address)
         port: int = sock.getsockname()[1]
@@ -134,7 +144,8 @@ class Listeners:
 
     async def socket_on(self, port: int, warn: Callable[[str], None]) -> socket.socket:
         """Waits for as long as another program holds the port. Ray runs on meanwhile."""
-        address, warned = self._address if port == self.port else relay.HOST, False
+        address = {self.port: self._address, self.early_port: addresses.LOOPBACK}.get(port, relay.HOST)
+        warned = False
         while port not in self._open:
             try:
                 self._open[port] = ports.bind(port, address)
@@ -171,6 +182,19 @@ async def choose_address(
         if (route := addresses.route_to(a)) in candidates
     ]
     named = [address for address in resolved[-1] if address in candidates] if mine else []
+    # vLLM waits for a Ray node with this very address, so Ray takes it unless a peer cannot answer there.
+    wished = os.environ.get("VLLM_HOST_IP")
+    if wished in candidates and wished and not (routes and routes[0][1] == wished):
+        peers = [
+            (a, p.port or plan.ports[0])
+            for p, found in zip(others, resolved, strict=False)
+            for a in found[:1]
+        ]
+        usual, there = await asyncio.gather(_reaches_any(peers, None), _reaches_any(peers, wished))
+        if there or (not others and plan.minimum == 1):
+            return wished, "VLLM_HOST_IP names it"
+        if peers and not usual:
+            return None
     if routes and routes[0][1]:
         return routes[0][1], f"it routes to {routes[0][0]}"
     if named:
@@ -180,6 +204,12 @@ async def choose_address(
     if candidates and plan.minimum + plan.settings.dedicated_head == 1 and rank == 0:
         return candidates[0], "the first, with no other node to go by"
     return None
+
+
+async def _reaches_any(endpoints: list[tuple[str, int]], source: str | None) -> bool:
+    """Whether one of those hosts answers a connection from that address, if only to refuse it."""
+    found = await asyncio.gather(*(probes.connect(host, port, source=source) for host, port in endpoints))
+    return Probe.REFUSED in found or Probe.ACCEPTS_BUT_NO_REPLY in found
 
 
 async def load_keys(plan: Plan, rank: int | None, waiting: Callable[[str], None]) -> Keys:

@@ -34,8 +34,8 @@ class KeeperLink:
         self.first_agent: bool = hello["agents"] == 0
         self.memory: dict[str, Any] = hello["memory"]
         self.children: dict[str, KeptChild] = {}
-        self.stop_signal = 0
-        # Set when either of the last two has changed.
+        self.stop_signal, self.kill_follows = 0, False
+        # Set when any of the last three has changed.
         self.changed = asyncio.Event()
         self._ops = hello.get("ops", link.FIRST_OPS)
         self._reader, self._writer = reader, writer
@@ -67,7 +67,7 @@ class KeeperLink:
     def _update(self, line: bytes) -> None:
         state = json.loads(line)
         self.children = msgspec.convert(state["children"], dict[str, KeptChild])
-        self.stop_signal = state["stop_signal"]
+        self.stop_signal, self.kill_follows = state["stop_signal"], state.get("kill_follows", False)
         self.changed.set()
 
     def tell(self, op: str, **arguments: object) -> None:

@@ -62,9 +62,14 @@ async def _start(keeper: KeeperLink) -> None:
     rank = inherited.rank if "rank" in keeper.memory else await identity.find_rank(plan)
     temp = Path(inherited.temp or folders.temp_folder(keeper.folder, os.environ))
     places = folders.NodeFolders(keeper.folder, keeper.folder / "logs" / inherited.life.incarnation, temp)
-    listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports)
+    listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports, inherited.early_port)
     keeper.remember(
-        rank=rank, port=listeners.port, relay_ports=listeners.relay_ports, temp=str(temp), starts_over=False
+        rank=rank,
+        port=listeners.port,
+        relay_ports=listeners.relay_ports,
+        early_port=listeners.early_port,
+        temp=str(temp),
+        starts_over=False,
     )
     me = Identity(
         socket.gethostname() + (f"-{plan.rank}" if plan.local_nodes > 1 else ""),
@@ -75,6 +80,7 @@ async def _start(keeper: KeeperLink) -> None:
         environment.compatibility(plan),
         keeper.first_agent,
         listeners.relay_ports and (relay.HOST, *listeners.relay_ports),
+        listeners.early_port,
     )
     state = saved.for_the_core(inherited)
     for name, launch in (("ray", state.ray), ("ray-head", state.head_ray)):

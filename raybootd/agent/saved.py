@@ -38,6 +38,7 @@ class Inheritance(Saved, kw_only=True):
     rank: int | None = None
     port: int = 0
     relay_ports: tuple[int, int] | None = None
+    early_port: int = 0
     temp: str = ""
     keys: Keys | None = None
     # The last agent asked to be replaced because it had learned its rank. That is no reload.

@@ -17,7 +17,7 @@ from raybootd.core.events import AddressChosen, CannotGoOn, Noticed, RankConfirm
 from raybootd.core.messages import FORMAT, Fault, Outcome
 from raybootd.core.units import show_exit
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, folders, journals
+from raybootd.host import addresses, checks, folders, journals
 from raybootd.net.client import Client
 from raybootd.net.server import Server
 from raybootd.net.signing import Signer
@@ -116,6 +116,8 @@ class Startup:
             answered = [host for other, (host, _) in context.directory.known.items() if other != rank]
             if found := await identity.choose_address(self._plan, rank, answered, self._server.reached_at):
                 context.post(AddressChosen(*found))
+                for finding in checks.vllm_address(found[0]):
+                    context.journal.say(f"{self._me.hostname}: {finding}", "warning")
             else:
                 await asyncio.sleep(RETRY)
 

@@ -31,7 +31,11 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
     if not remote:
         env |= environment.for_address(address, addresses.own().get(address), head)
     if endpoints := ray_endpoints(context, remote):
-        env |= {"RAY_ADDRESS": endpoints[0], "RAYBOOTD_HEAD_ADDRESS": head}
-        if context.me.relay and not remote:
-            env["RAY_API_SERVER_ADDRESS"] = endpoints[1]
+        gcs, dashboard = endpoints
+        early = context.me.early_port and context.snapshot.dashboard_starting and not remote
+        if early:
+            dashboard = f"http://{addresses.LOOPBACK}:{context.me.early_port}"
+        env |= {"RAY_ADDRESS": gcs, "RAY_DASHBOARD_ADDRESS": dashboard, "RAYBOOTD_HEAD_ADDRESS": head}
+        if early or (context.me.relay and not remote):
+            env["RAY_API_SERVER_ADDRESS"] = dashboard
     return env

@@ -43,12 +43,13 @@ def wait(args: Arguments) -> int:
 
 def env(args: Arguments) -> int:
     from raybootd.rayctl.environment import STALE
+    from raybootd.rayctl.node_variables import MARK, marked
 
     variables = access.find(args.flags).variables()
     for name in os.environ.keys() - variables.keys():
         if STALE.fullmatch(name):
             print(f"unset {name}")
-    for name, value in variables.items():
+    for name, value in (variables | {MARK: marked(os.environ | variables)[MARK]}).items():
         print(f"export {name}={shlex.quote(value)}")
     return 0
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from raybootd.cli import same_node
 from raybootd.cli.parser import Arguments
+from raybootd.cli.start import take_devices
 from raybootd.cli.tables import table
 from raybootd.config import load, secret
 from raybootd.doctor.examination import Examination
@@ -21,6 +22,7 @@ PATIENCE = 15.0
 def doctor(args: Arguments) -> int:
     plan, origins = make_plan("serve", args.flags, os.environ)
     arguments.check(plan)
+    take_devices(plan)
     of_service = origins.get("peers") == f"file {load.DEFAULT_FILE}" and "secret_file" not in origins
     if of_service and os.access(secret.SERVICE_FILE, os.R_OK):
         plan = replace(plan, settings=replace(plan.settings, secret_file=str(secret.SERVICE_FILE)))

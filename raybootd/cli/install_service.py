@@ -122,6 +122,8 @@ def _make_user(user: str) -> None:
             "useradd",
             "--system",
             "--user-group",
+            # AMD's GPUs are open only to these groups.
+            f"--groups={','.join(sorted({group.gr_name for group in grp.getgrall()} & {'render', 'video'}))}",
             "--home-dir",
             str(SERVICE_STATE),
             "--shell",

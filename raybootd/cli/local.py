@@ -68,6 +68,7 @@ def _keep_all(nodes: list[Plan], keep: Callable[[Plan], int]) -> int:
     for number in STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
             signal.signal(number, forward)
+    signal.signal(signal.SIGCONT, forward)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     codes = {}
     while living:
@@ -107,5 +108,5 @@ def _gpu_shares(count: int) -> list[str]:
         return []
     import asyncio
 
-    visible = [gpu.uuid for gpu in asyncio.run(gpus.query()).visible(os.environ)]
+    visible = [gpu.name for gpu in asyncio.run(gpus.query()).visible(os.environ)]
     return [",".join(visible[rank::count]) for rank in range(count)]

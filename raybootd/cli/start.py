@@ -17,10 +17,10 @@ from raybootd.config.load import Flags
 from raybootd.config.plan import Mode, Plan
 from raybootd.config.settings import Settings
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host import folders, limits
+from raybootd.host import folders, gpus, limits
 from raybootd.keeper import init
 from raybootd.keeper.keeper import Keeper
-from raybootd.launchers import make_plan
+from raybootd.launchers import make_plan, slurm
 from raybootd.rayctl import arguments, environment
 from raybootd.rayctl.store import STANDING, Store, voters_of
 
@@ -41,6 +41,8 @@ def _start(mode: Mode, args: Arguments) -> int:
     plan, _ = make_plan(mode, args.flags, os.environ, tuple(args.command))
     check(plan)
     limits.raise_open_files()
+    limits.raise_locked_memory()
+    take_devices(plan)
     if os.getpid() == 1:
         init.stay_behind()
     root = folders.state_root(plan.settings.state_dir, os.environ)
@@ -52,6 +54,17 @@ def _start(mode: Mode, args: Arguments) -> int:
     return same_node.share(
         plan, lambda: local.start(plan, root, keep_node) if on_this_machine else keep_node(plan)
     )
+
+
+def take_devices(plan: Plan) -> None:
+    """Change this process, and so all that it starts, to have the node's share of cores and GPUs."""
+    slurm.take_cores(plan.launch)
+    if slurm.lacks_gpus(plan.launch, os.environ):
+        import asyncio
+
+        found = asyncio.run(gpus.survey())
+        slurm.take_gpus(plan.launch, os.environ, len(found.devices) if found.driver else None)
+    os.environ.update(gpus.for_amd(os.environ))
 
 
 def check(plan: Plan) -> None:

@@ -30,6 +30,8 @@ class Launch(Struct, frozen=True):
     cpus: int | None = None
     memory: int | None = None
     gpus: int | None = None
+    # Seconds from its SIGTERM to its SIGKILL.
+    kill_wait: float | None = None
 
 
 class Plan(Struct, frozen=True):

@@ -161,6 +161,12 @@ class ResumeJobs(Effect, frozen=True):
     agent_port: int
 
 
+class ListJobs(Effect, frozen=True):
+    """Those that were submitted through the Jobs API. Answered by `JobsListed`."""
+
+    session: Session
+
+
 # Processes
 
 

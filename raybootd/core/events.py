@@ -164,6 +164,22 @@ class TableSynced(Event, frozen=True):
     error: str = ""
 
 
+class SubmittedJob(Struct, frozen=True):
+    id: str
+    # As the Jobs API has it.
+    status: str
+    code: int | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("PENDING", "RUNNING")
+
+
+class JobsListed(Event, frozen=True):
+    # None if the dashboard does not answer.
+    jobs: tuple[SubmittedJob, ...] | None
+
+
 class StoreUsed(Event, frozen=True):
     asked: effects.UseStore
     # After `prepare`: where this epoch's GCS keeps its tables.
@@ -196,6 +212,8 @@ class ChildrenChanged(Event, frozen=True):
     children: Mapping[str, Child]
     # The signal with which the keeper was asked to stop.
     stop_signal: int = 0
+    # It came as a launcher sends it when SIGKILL is to follow.
+    kill_follows: bool = False
 
 
 class Swept(Event, frozen=True):

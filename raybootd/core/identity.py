@@ -25,6 +25,8 @@ class Identity(Struct, frozen=True):
     first_agent: bool = True
     # Where the relays to GCS and the dashboard listen, in a cluster with a head store.
     relay: tuple[str, int, int] | None = None
+    # Without a store: the port on loopback that holds a command's calls until the dashboard is up.
+    early_port: int = 0
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -46,6 +48,8 @@ class Config(Struct, frozen=True, kw_only=True):
     silence_timeout: float = 10.0
     join_timeout: float = 600.0
     grace: float = 30.0
+    # The launcher's time from SIGTERM to SIGKILL, where that is known.
+    kill_wait: float | None = None
     retries: int = 0
     node_restarts: int | None = None
     command: tuple[str, ...] = ()

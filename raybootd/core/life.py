@@ -151,7 +151,7 @@ class Life:
         if self.outcome is None:
             if (outcome := self._reason_to_go()) is None:
                 return
-            self.outcome, self._grace_until = outcome, state.now + state.config.grace
+            self.outcome, self._grace_until = outcome, state.now + state.grace(state.killed_after)
             state.leaving = state.config.mode == "serve" and outcome.code == 0
             level = "error" if outcome.code else "info"
             state.do(Say(outcome.reason, level, "outcome", False, outcome.fault, outcome.code))  # type: ignore[arg-type]

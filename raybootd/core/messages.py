@@ -176,6 +176,8 @@ class Report(Message, frozen=True):
     run: str = ""
     # Seconds spent in each phase of bring-up, once the node has been ready.
     bring_up: dict[str, float] | None = None
+    # Seconds after its stop signal at which the launcher kills this node.
+    killed_after: float | None = None
     # Something for `status` to show that does not keep the node from being ready.
     remark: str = ""
 

@@ -19,6 +19,7 @@ from raybootd.core.effects import Effect, Reply, Say, ShowProgress, TellPeersToS
 from raybootd.core.follow import Follower
 from raybootd.core.head import command
 from raybootd.core.head.head import HOOK, Head
+from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.orders import Orders
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.head.table import Table
@@ -60,6 +61,8 @@ class Snapshot(Struct, frozen=True):
     assignment: Assignment | None
     in_touch: bool
     is_head: bool
+    # This node is head, and its dashboard is not up yet.
+    dashboard_starting: bool
     progress: str
     # Why this node is not ready; empty if it is.
     not_ready: str
@@ -122,6 +125,7 @@ class Node:
             saved.assignment,
             state.in_touch,
             self.head is not None,
+            bool(self.head and saved.ray and not saved.ray.serves),
             state.progress,
             state.not_ready(),
             self.follower.unanswering() if self.follower else [],
@@ -278,6 +282,7 @@ class Node:
         if child and child.error and command.NAME not in self.supervisor.children:
             self.state.say(f"cannot start the command: {child.error}", "error")
         self.state.stop_signal = event.stop_signal
+        self.state.killed_after = self.state.config.kill_wait if event.kill_follows else None
         self.supervisor.changed(event.children)
 
     def _logs_flushed(self, event: events.LogsFlushed) -> None:
@@ -414,6 +419,9 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     events.TableSynced: _to(_table, Table.synced),
     events.CommandLogRead: _to(
         lambda node, _: node.head.command if node.head else None, command.Command.log_read
+    ),
+    events.JobsListed: _to(
+        lambda node, _: node.head.command.jobs if node.head and node.head.command else None, LeftJobs.listed
     ),
     events.StoreUsed: _to(_rays, Rays.store_used),
     events.ChildrenChanged: Node._children_changed,

@@ -71,7 +71,7 @@ class Rays:
             starting = any(s.status.node_id and s.launch and not s.launch.serves for s in self.slots.values())
             state.set_unready("dashboard", "the dashboard is starting" if starting else "")
         if assignment := saved.assignment:
-            if state.me.relay and assignment.session and assignment.session != self._relayed:
+            if assignment.session and assignment.session != self._relayed:
                 self._relayed = assignment.session
                 state.do(effects.PointRelay(assignment.session))
             if assignment.roll != state.roll:

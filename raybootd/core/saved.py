@@ -62,6 +62,10 @@ class HeadMemory(Struct):
     outcome: Outcome | None = None
     members: int = 0
     command_ran_out_of_memory: bool = False
+    # Submitted jobs that were still running when the command ended.
+    awaited_jobs: list[str] = []
+    # Seconds after the stop signal at which the launcher kills a node.
+    killed_after: float | None = None
 
 
 class Saved(Struct, kw_only=True):

@@ -14,6 +14,8 @@ from raybootd.core.saved import Saved
 from raybootd.errors import UNAVAILABLE
 
 KEPT_FAULTS = 8
+# Before a launcher's SIGKILL, this long is kept for telling the outcome and copying the logs.
+TIME_TO_LEAVE = 5.0
 
 
 class RayState(Struct, frozen=True):
@@ -28,9 +30,10 @@ class State:
 
     def __init__(self, me: Identity, config: Config, saved: Saved) -> None:
         self.me, self.config, self.saved = me, config, saved
-        # `node`: the monotonic and the wall time of this step, and the signal that the keeper got.
+        # `node`: the monotonic and the wall time of this step, the keeper's stop signal, and when SIGKILL follows that.
         self.now = self.wall = 0.0
         self.stop_signal = 0
+        self.killed_after: float | None = None
         self.logs_flushed = 0
         # `follow`: a poll on the head is open, or has just been answered.
         self.in_touch = False
@@ -68,6 +71,12 @@ class State:
         if deadline < self.wake_at:
             self.wake_at = deadline
         return False
+
+    def grace(self, killed_after: float | None) -> float:
+        """`--grace`, or as much of it as the launcher allows."""
+        if killed_after is None:
+            return self.config.grace
+        return min(self.config.grace, max(killed_after - TIME_TO_LEAVE, 0.3 * killed_after))
 
     def draw(self) -> float:
         """A number from 0 to 1 that differs between nodes and between calls, and is the same in a replay."""
@@ -193,5 +202,6 @@ class State:
             stop_signal=stop_signal if self.config.mode == "run" else 0,
             run=assignment.run if assignment else "",
             bring_up=saved.bring_up if "ready" in saved.bring_up else None,
+            killed_after=self.killed_after,
             remark=self.ray_limits,
         )

@@ -14,7 +14,7 @@ from raybootd.config.plan import Plan
 from raybootd.core.messages import Find, Sighting
 from raybootd.doctor import group, host
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, gpus, ports
+from raybootd.host import addresses, checks, gpus, ports
 from raybootd.host.checks import Finding
 from raybootd.net.client import Client
 from raybootd.net.server import Server
@@ -72,7 +72,8 @@ class Examination:
 
     def _note_address(self, found: tuple[str, str]) -> None:
         self._note(
-            Finding("address", "ok", f"{found[0]} on {addresses.own().get(found[0], 'lo')}: {found[1]}")
+            Finding("address", "ok", f"{found[0]} on {addresses.own().get(found[0], 'lo')}: {found[1]}"),
+            *checks.vllm_address(found[0]),
         )
 
     async def _with_group(self) -> list[Finding]:

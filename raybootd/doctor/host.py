@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raybootd import __version__
 from raybootd.config import secret
@@ -19,6 +20,7 @@ from raybootd.host import addresses, checks, folders, ports
 from raybootd.host.checks import Finding
 from raybootd.host.gpus import Gpus
 from raybootd.rayctl import arguments, environment, internals
+from raybootd.rayctl.surprises import surprises
 
 
 class Facts(Struct, frozen=True):
@@ -53,6 +55,7 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
         checks.open_files(),
         checks.processes(),
         checks.shared_memory(),
+        checks.locked_memory(),
         *_folders(plan),
         _secret(plan),
         checks.gpu_count(gpus, None if exempt else plan.settings.gpus),
@@ -90,10 +93,10 @@ def _folders(plan: Plan) -> list[Finding]:
     try:
         root = folders.state_root(plan.settings.state_dir, os.environ)
         folders.create(root, node := folders.node_folder(root, plan))
-        return [
-            checks.disk("state folder", root),
-            checks.disk("temp folder", folders.temp_folder(node, os.environ)),
-        ]
+        temp = folders.temp_folder(node, os.environ)
+        # `doctor` takes the settings of both `run` and `serve`.
+        unexpected = surprises(replace(plan, mode="run"), os.environ, temp)
+        return [checks.disk("state folder", root), checks.disk("temp folder", temp), *unexpected]
     except RaybootdError as error:
         return [as_finding("folders", error)]
 

@@ -12,20 +12,26 @@ LOOPBACK = "127.0.0.1"
 
 
 def own() -> dict[str, str]:
-    """Each address of an interface that is up, with that interface; IPv4 first, none link-local."""
+    """Each address of an interface that is up, with that interface; IPv4 first, and none of IPv6's link-local ones."""
     up = {name for name, stats in psutil.net_if_stats().items() if "up" in stats.flags.split(",")}
     return {
         entry.address: name
         for family in (socket.AF_INET, socket.AF_INET6)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if name in up and entry.family == family and not ipaddress.ip_address(entry.address).is_link_local
+        if name in up and entry.family == family and _is_usable(entry.address)
     }
 
 
 def outward() -> list[str]:
-    """The addresses at which another host might reach this one."""
-    return [address for address in own() if not is_loopback(address)]
+    """The addresses at which another host might reach this one. 169.254.x.x, as on a direct cable, comes last."""
+    found = (address for address in own() if not is_loopback(address))
+    return sorted(found, key=lambda address: ipaddress.ip_address(address).is_link_local)
+
+
+def _is_usable(address: str) -> bool:
+    """A link-local IPv6 address means nothing without its interface, which Ray cannot be told."""
+    return not (":" in address and ipaddress.ip_address(address).is_link_local)
 
 
 def is_loopback(address: str) -> bool:
@@ -50,7 +56,7 @@ def resolve(host: str) -> list[str]:
         found = {str(info[4][0]): None for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
     except (OSError, UnicodeError):
         return []
-    return sorted((a for a in found if not ipaddress.ip_address(a).is_link_local), key=lambda a: ":" in a)
+    return sorted((a for a in found if _is_usable(a)), key=lambda a: ":" in a)
 
 
 def route_to(address: str) -> str | None:
@@ -61,7 +67,7 @@ def route_to(address: str) -> str | None:
             source = str(sock.getsockname()[0])
     except OSError:
         return None
-    return None if ipaddress.ip_address(source).is_link_local else source
+    return source if _is_usable(source) else None
 
 
 def chosen_by_user(settings: Settings) -> str | None:

@@ -1,6 +1,7 @@
 """Checks of this host, for `doctor` beforehand and for the agent as it starts."""
 
 import os
+import resource
 import shutil
 import stat
 from pathlib import Path
@@ -13,6 +14,7 @@ from raybootd.host.gpus import Gpus
 
 FEW_PROCESSES = 4096
 SMALL_SHM = 1 << 30
+_CAP_IPC_LOCK = 14
 LITTLE_DISK = 1 << 30
 # With less than this, writes fail now or in a moment.
 FULL_DISK = 1 << 20
@@ -64,6 +66,24 @@ def shared_memory() -> Finding:
     return Finding("/dev/shm", "fault", f"{text}, so Ray keeps its objects on disk", remedy)
 
 
+def locked_memory() -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if (
+        limit != resource.RLIM_INFINITY
+        and any(Path("/sys/class/infiniband").glob("*"))
+        and not _may_lock_any()
+    ):
+        text = f"only {show_size(limit)} of memory may be locked, and NCCL needs no limit on a host with RDMA"
+        remedy = "raise it with `ulimit -Hl`, LimitMEMLOCK=infinity, `--ulimit memlock=-1` or the capability IPC_LOCK"
+        return Finding("locked memory", "warning", text, remedy)
+    return Finding("locked memory", "ok", "enough for this host's devices")
+
+
+def _may_lock_any() -> bool:
+    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(int(capabilities, 16) >> _CAP_IPC_LOCK & 1)
+
+
 def disk(check: str, folder: Path) -> Finding:
     free = shutil.disk_usage(folder).free
     text = f"{folder} has {show_size(free)} free"
@@ -91,6 +111,20 @@ def exhausted(*folders: Path) -> str:
     """What this host has too little of for Ray to run; empty if nothing."""
     limit = limits.processes()
     return str(processes()) if limit is not None and limit < TOO_FEW_PROCESSES else full_disk(*folders)
+
+
+def vllm_address(address: str) -> list[Finding]:
+    if (wished := os.environ.get("VLLM_HOST_IP") or address) == address:
+        return []
+    text = f"VLLM_HOST_IP is {wished}, but Ray has {address}, so vLLM would wait for ever for its node"
+    return [
+        Finding(
+            "address",
+            "warning",
+            text,
+            "unset it, or give this node's own address in a network that all share",
+        )
+    ]
 
 
 def secret_mode(file: Path) -> Finding:

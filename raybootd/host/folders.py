@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import shutil
 import socket
 import stat
 import time
@@ -99,10 +100,20 @@ def temp_folder(node: Path, environ: Mapping[str, str]) -> Path:
         environ[name] for name in ("RAY_TMPDIR", "TMPDIR") if environ.get(name, "").startswith("/")
     )
     mode = 0o700 | (node.stat().st_mode & 0o050)
-    root = _private(wished + _BASES, mode, longest=_LONGEST_TEMP - len("/12345678/h"))
-    folder = root / f"{zlib.crc32(os.fsencode(node)):08x}"
+    name = f"{zlib.crc32(os.fsencode(node)):08x}"
+    with contextlib.suppress(OSError):
+        if environ.get("RAY_TMPDIR", "").startswith("/"):
+            Path(environ["RAY_TMPDIR"]).mkdir(parents=True, exist_ok=True)  # as Ray does
+    folder = _private(wished + _BASES, mode) / name
     folder.mkdir(mode=mode, exist_ok=True)
-    return folder
+    # Where the path is too long for Ray's sockets, Ray reaches the folder through a short link.
+    short = _private(wished + _BASES, mode, longest=_LONGEST_TEMP - len(f"/{name}/h")) / name
+    if short.resolve() != folder.resolve():
+        if short.is_symlink():
+            short.unlink()
+        shutil.rmtree(short, ignore_errors=True)  # the sessions of an earlier start, with another RAY_TMPDIR
+        short.symlink_to(folder)
+    return short
 
 
 def node_folder(root: Path, plan: Plan) -> Path:
@@ -152,7 +163,7 @@ class NodeFolders:
             if root in _private_candidates(_BASES) and os.path.lexists(root) and not _is_ours(root):
                 raise PermissionError(errno.EACCES, f"{root} now belongs to another user")
             _create(root, self.state)
-        if not self.temp.exists():
+        if not self.temp.exists() and temp_folder(self.state, os.environ) != self.temp:
             mode = 0o700 | (self.state.stat().st_mode & 0o050)
             self.temp.parent.mkdir(mode=mode, parents=True, exist_ok=True)
             if not _is_ours(self.temp.parent):

@@ -1,14 +1,15 @@
-"""NVIDIA GPUs, through NVML. It is asked in a child process, since a sick driver hangs its caller."""
+"""This host's GPUs. NVML is asked in a child process, since a sick driver hangs its caller."""
 
-import asyncio
 import contextlib
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 import msgspec
 
 QUERY_TIMEOUT = 30.0
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -17,6 +18,10 @@ class Gpu(msgspec.Struct, frozen=True):
     model: str
     # The processes that hold memory on it.
     pids: tuple[int, ...]
+    # What CUDA_VISIBLE_DEVICES calls it. Libraries such as vLLM need a number to stay a number.
+    name: str = ""
+    # The names of its MIG instances.
+    instances: tuple[str, ...] = ()
 
 
 class Gpus(msgspec.Struct, frozen=True):
@@ -25,20 +30,57 @@ class Gpus(msgspec.Struct, frozen=True):
     error: str = ""
 
     def visible(self, environ: Mapping[str, str]) -> list[Gpu]:
-        """Those that CUDA_VISIBLE_DEVICES lets through."""
-        if (allowed := environ.get("CUDA_VISIBLE_DEVICES")) is None:
-            return list(self.devices)
-        names = [name.strip() for name in allowed.split(",") if name.strip()]
-        return [
-            gpu for gpu in self.devices if any(name == str(gpu.index) or _names(name, gpu) for name in names)
-        ]
+        """Those that the environment lets through, in its order. Each MIG instance counts as a GPU."""
+        names = listed(environ)
+        found = []
+        for name in [str(gpu.index) for gpu in self.devices] if names is None else names:
+            if gpu := next((gpu for gpu in self.devices if _names(name, gpu)), None):
+                found.append(msgspec.structs.replace(gpu, name=name))
+        return found
+
+
+def listed(environ: Mapping[str, str]) -> list[str] | None:
+    """The GPUs that the environment names; None if it leaves them all visible."""
+    # HIP's numbers count within ROCm's list, so where both are set that tells which GPUs they are.
+    text = environ.get(
+        "CUDA_VISIBLE_DEVICES", environ.get("ROCR_VISIBLE_DEVICES", environ.get("HIP_VISIBLE_DEVICES"))
+    )
+    return None if text is None else [name for name in text.replace(",", " ").split() if name != "NoDevFiles"]
 
 
 def _names(name: str, gpu: Gpu) -> bool:
-    return name.startswith("GPU-") and gpu.uuid.startswith(name)
+    return (
+        name == str(gpu.index)
+        or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+        or name in gpu.instances
+    )
+
+
+def for_amd(environ: Mapping[str, str]) -> dict[str, str]:
+    """Slurm sets ROCR_VISIBLE_DEVICES. Ray wants HIP_VISIBLE_DEVICES as well, which counts within that list."""
+    if "ROCR_VISIBLE_DEVICES" not in environ or "HIP_VISIBLE_DEVICES" in environ or not _amd_gpus().devices:
+        return {}
+    numbers = ",".join(
+        str(number) for number, _ in enumerate(environ["ROCR_VISIBLE_DEVICES"].replace(",", " ").split())
+    )
+    # HIP reads CUDA's variable too, and counts it the same way.
+    return {"HIP_VISIBLE_DEVICES": numbers} | (
+        {"CUDA_VISIBLE_DEVICES": numbers} if "CUDA_VISIBLE_DEVICES" in environ else {}
+    )
+
+
+def _amd_gpus() -> Gpus:
+    """The kernel lists the host's CPUs there too, with no SIMD units."""
+    count = 0
+    for file in AMD_NODES.glob("*/properties"):
+        with contextlib.suppress(OSError):  # a GPU that this job may not use
+            count += "simd_count 0" not in file.read_text().splitlines()
+    return Gpus("amdgpu" * bool(count), tuple(Gpu(index, "", "AMD GPU", ()) for index in range(count)))
 
 
 async def query() -> Gpus:
+    import asyncio  # megabytes, which a keeper is spared
+
     child = await asyncio.create_subprocess_exec(
         sys.executable,
         "-P",
@@ -69,7 +111,7 @@ def has_driver() -> bool:
 
 
 async def survey() -> Gpus:
-    return await query() if has_driver() else Gpus()
+    return await query() if has_driver() else _amd_gpus()
 
 
 def _ask_nvml() -> Gpus:
@@ -77,16 +119,32 @@ def _ask_nvml() -> Gpus:
 
     try:
         pynvml.nvmlInit()
-        devices = []
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            pids = tuple(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
-            devices.append(
-                Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), pids)
-            )
-        return Gpus(pynvml.nvmlSystemGetDriverVersion(), tuple(devices))
+        driver, count = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return Gpus(error=f"NVML: {error}")
+    devices, errors = [], []
+    for index in range(count):
+        try:
+            devices.append(_describe(index))
+        except pynvml.NVMLError as error:
+            errors.append(f"NVML, GPU {index}: {error}")
+    return Gpus(driver, tuple(devices), "; ".join(errors))
+
+
+def _describe(index: int) -> Gpu:
+    import pynvml
+
+    handle, pids, instances = pynvml.nvmlDeviceGetHandleByIndex(index), (), []
+    with contextlib.suppress(pynvml.NVMLError):  # under MIG this needs privileges
+        pids = tuple(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    with contextlib.suppress(pynvml.NVMLError):
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+            with contextlib.suppress(pynvml.NVMLError):  # an empty slot
+                instances.append(
+                    pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
+                )
+    uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    return Gpu(index, uuid, model, pids, instances=tuple(instances))
 
 
 if __name__ == "__main__":

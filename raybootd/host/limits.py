@@ -19,6 +19,11 @@ def raise_open_files() -> int:
     return soft
 
 
+def raise_locked_memory() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+
+
 def _cgroup_files(controller: str, name: str) -> Iterator[str]:
     """That file in this process's cgroup and in each one above it, in cgroup v1 and v2 alike."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -62,6 +67,10 @@ def processes() -> int | None:
 
 def shared_memory() -> int:
     return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").is_dir() else 0
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
 
 
 def oom_kills() -> int:

@@ -158,9 +158,12 @@ class Jobs:
         try:
             for rank, node in enumerate(hosts):
                 told = {"RANK": rank, "COUNT": len(hosts), "ADDRESS": hosts[0].node_ip}
-                variables = runtime.get("env_vars", {}) | {
-                    f"RAYBOOTD_JOB_{key}": str(value) for key, value in told.items()
-                }
+                # Before Ray 2.56 a job that reserves no GPU would see none.
+                variables = (
+                    {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+                    | runtime.get("env_vars", {})
+                    | {f"RAYBOOTD_JOB_{key}": str(value) for key, value in told.items()}
+                )
                 metadata = {
                     _NAME: name,
                     _BATCH: batch,

@@ -87,7 +87,7 @@ def here(wish: Wish, flags: Flags) -> Placement:
     if launched:
         return Placement({}, {}, launched=True)
     chosen = (
-        {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in found[:needed])}
+        {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in found[:needed])}
         if found or wish.gpus == 0
         else {}
     )

@@ -64,6 +64,7 @@ class Keeper:
         self._leases: dict[str, Lease] = {}
         self._signals: list[int] = []
         self._stop_signal = 0
+        self._continued_at = self._stopped_at = float("-inf")
         self._give_up_at = float("inf")
         self._start_agent_at = 0.0
         self._patience = FROZEN_AT_START
@@ -84,6 +85,7 @@ class Keeper:
         signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGCONT, self._on_continue)
         for number in STOP_SIGNALS:
             # Under nohup, the terminal's going is no reason to stop.
             if number != signal.SIGHUP or self._reloads or signal.getsignal(number) != signal.SIG_IGN:
@@ -96,6 +98,9 @@ class Keeper:
         try:
             code, last_line = self._loop(wakeup)
         finally:
+            # With --kill-on-bad-exit, srun signals the others when one node exits. That must not change their code.
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
             self._notifier.send("STOPPING=1")
             self._sweep_everything()
             self._terminal.take_back()
@@ -192,7 +197,13 @@ class Keeper:
 
     def _publish(self) -> None:
         if self._link:
-            self._link.send({"children": self._children, "stop_signal": self._stop_signal})
+            # Slurm and mpirun send SIGCONT with SIGTERM when SIGKILL is to follow, and not with a mere warning.
+            kill_follows = (
+                self._stop_signal == signal.SIGTERM and abs(self._stopped_at - self._continued_at) < 3
+            )
+            self._link.send(
+                {"children": self._children, "stop_signal": self._stop_signal, "kill_follows": kill_follows}
+            )
 
     def _obey(self) -> None:
         """A later agent may know more than this keeper, so an unknown op or argument is passed over."""
@@ -361,6 +372,9 @@ class Keeper:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals.append(number)
 
+    def _on_continue(self, number: int, frame: FrameType | None) -> None:
+        self._continued_at = time.monotonic()
+
     def _take_signals(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
@@ -368,7 +382,7 @@ class Keeper:
                 self._notifier.send("RELOADING=1")
                 self.op_replace()
             elif not self._stop_signal:  # launchers repeat TERM; that must not cut the grace short
-                self._stop_signal = number
+                self._stop_signal, self._stopped_at = number, time.monotonic()
                 self._give_up_at = time.monotonic() + self._grace + STOP_MARGIN
                 limit = int((self._grace + STOP_MARGIN + SWEEP_LIMIT) * 1e6)
                 self._notifier.send(f"STOPPING=1\nEXTEND_TIMEOUT_USEC={limit}")

@@ -11,6 +11,7 @@ from raybootd.config.plan import Launch, Mode, Plan
 from raybootd.config.settings import Settings
 from raybootd.errors import UsageError
 from raybootd.keeper.tree import OWNER
+from raybootd.launchers import slurm
 from raybootd.launchers.table import LAUNCHERS, job_of, slurm_share
 from raybootd.launchers.variables import Variables
 
@@ -41,6 +42,8 @@ def detect(settings: Settings, environ: Mapping[str, str]) -> Launch:
             launch = replace(
                 launch, name=name, **(slurm_share(variables) if "SLURM_JOB_ID" in variables else {})
             )
+            if launch.kill_wait is None and "SLURM_JOB_ID" in variables:
+                launch = replace(launch, kill_wait=slurm.kill_wait(environ))
             if launch.count == 1 and settings.peers:
                 # One task, such as a shell on one node: it says nothing of the peers that were given.
                 return replace(launch, rank=None, count=None, hosts=(), job="")

@@ -1,10 +1,15 @@
 """The launchers, innermost first, each with a small reader."""
 
+import contextlib
 import json
+import os
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from raybootd.config import values
 from raybootd.config.plan import Launch
@@ -12,6 +17,10 @@ from raybootd.core.hostlist import Peer, expand
 from raybootd.launchers.variables import Variables
 
 SAGEMAKER_FILE = Path("/opt/ml/input/config/resourceconfig.json")
+SAGEMAKER_PROCESSING_FILE = Path("/opt/ml/config/resourceconfig.json")
+# Open MPI sends SIGKILL this many seconds after SIGTERM.
+_OPEN_MPI_KILL_WAIT = 1.0
+_TPU_VM = re.compile(r"(t1v-n-[0-9a-f]+-w-)(\d+)")
 # Slurm numbers its batch, extern and interactive steps from the top of the range.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
@@ -27,6 +36,8 @@ def job_of(v: Variables) -> str:
         return f"pbs-{v.text('PBS_JOBID')}"
     if "LSB_JOBID" in v:
         return f"lsf-{v.text('LSB_JOBID')}.{v.text('LSB_JOBINDEX', default='0')}"
+    if "PE_HOSTFILE" in v and "JOB_ID" in v:
+        return f"sge-{v.text('JOB_ID')}.{v.text('SGE_TASK_ID', default='0')}"
     return ""
 
 
@@ -56,7 +67,9 @@ def _mpi(v: Variables, rank: str, size: str, local_size: str, job: str) -> Launc
 
 def _open_mpi(v: Variables) -> Launch:
     job = v.text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", default="")
-    return _mpi(v, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", job)
+    launch = _mpi(v, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", job)
+    given = v.maybe_number("OMPI_MCA_odls_base_sigkill_timeout")
+    return replace(launch, kill_wait=_OPEN_MPI_KILL_WAIT if given is None else given)
 
 
 def _mpich(v: Variables) -> Launch | None:
@@ -119,6 +132,16 @@ def _lsf(v: Variables) -> Launch:
     return _listed(v, None, tuple(expand(" ".join(names[launch_node:]))), local_rank=None)
 
 
+def _grid_engine(v: Variables) -> Launch | None:
+    """A line has a host, its slots and its queue. Only the job's first host has the file."""
+    if v.settings.peers:
+        return None
+    lines = v.parsed(lambda path: values.read_file(Path(path)).splitlines(), "PE_HOSTFILE")
+    return _listed(
+        v, None, tuple(expand(" ".join(line.split()[0] for line in lines if line.strip()))), local_rank=None
+    )
+
+
 def _kubeflow_trainer(v: Variables) -> Launch | None:
     if "RANK" in v and "MASTER_ADDR" in v:
         return None  # a PyTorchJob, which sets both kinds
@@ -143,7 +166,7 @@ def _pet_nodes(v: Variables) -> int:
 
 
 def _azure_ml(v: Variables) -> Launch | None:
-    if "MASTER_ADDR" not in v and "AZUREML_RUN_ID" not in v:
+    if v.settings.peers or ("MASTER_ADDR" not in v and "AZUREML_RUN_ID" not in v):
         return None
     if not v.settings.nodes:
         raise v.error("WORLD_SIZE counts processes, so give the number of nodes as --nodes")
@@ -172,13 +195,16 @@ def _sagemaker(v: Variables) -> Launch | None:
     def launch(current: str, hosts: list[str]) -> Launch:
         return _listed(v, hosts.index(current), tuple(expand(",".join(hosts))))
 
-    def from_file(_: str) -> Launch:
-        config = json.loads(values.read_file(SAGEMAKER_FILE))
+    def from_file(file: Path) -> Launch:
+        config = json.loads(values.read_file(file))
         return launch(config["current_host"], config["hosts"])
 
     if "SM_HOSTS" in v:
         return v.json("SM_HOSTS", lambda hosts: launch(v.text("SM_CURRENT_HOST"), hosts))
-    return v.parsed(from_file, str(SAGEMAKER_FILE), default="") if SAGEMAKER_FILE.exists() else None
+    for file in (SAGEMAKER_FILE, SAGEMAKER_PROCESSING_FILE):
+        if os.path.exists(file):  # noqa: PTH110  Path's raises on EACCES
+            return v.parsed(lambda _: from_file(file), str(file), default="")
+    return None
 
 
 def _aws_batch(v: Variables) -> Launch:
@@ -208,6 +234,10 @@ def _vertex(v: Variables) -> Launch:
             if name in spec["cluster"]
         ]
         task = spec["task"]
+        if task["type"] not in pools:
+            raise v.error(
+                f"only the first two worker pools form the cluster, and this host is in {task['type']}"
+            )
         rank = sum(len(spec["cluster"][name]) for name in pools[: pools.index(task["type"])]) + int(
             task["index"]
         )
@@ -217,12 +247,36 @@ def _vertex(v: Variables) -> Launch:
     return v.json("CLUSTER_SPEC", launch)
 
 
+def _peers_are_known(v: Variables) -> bool:
+    return bool(v.settings.peers or v.settings.rendezvous_dir)
+
+
+def _refuse_to_run_alone(v: Variables, what: str, remedy: str) -> None:
+    """With `--nodes 1` the user has said that each host is to be a cluster by itself."""
+    if v.settings.nodes != (1, 1):
+        raise v.error(f"{what}, and would run alone; {remedy}, or --nodes 1 if it is meant to")
+
+
+def _tpu_vm(v: Variables) -> None:
+    """Outside Kubernetes, the hosts of a slice have nothing but their names to tell them so."""
+    name = _TPU_VM.fullmatch(socket.gethostname().partition(".")[0])
+    if _peers_are_known(v) or not (name or "TPU_WORKER_ID" in v):
+        return
+    several = int(name[2]) if name else v.number("TPU_WORKER_ID")
+    with contextlib.suppress(OSError):
+        several = several or bool(name and socket.getaddrinfo(f"{name[1]}1", None))
+    if several or v.text("TPU_HOST_BOUNDS", default="1,1,1") != "1,1,1":
+        hosts = f"'{name[1]}[0-N]'" if name else "with its hosts"
+        _refuse_to_run_alone(v, "this host is one of a slice", f"give --peers {hosts}")
+
+
 def _indexed_job(v: Variables) -> Launch | None:
-    return (
-        Launch(rank=v.number("JOB_COMPLETION_INDEX"))
-        if v.settings.peers or v.settings.rendezvous_dir
-        else None
+    if _peers_are_known(v):
+        return Launch(rank=v.number("JOB_COMPLETION_INDEX"))
+    _refuse_to_run_alone(
+        v, f"this is pod {v.text('JOB_COMPLETION_INDEX')} of a Job", "give --peers and --nodes"
     )
+    return None
 
 
 def _stateful_set(v: Variables) -> Launch | None:
@@ -240,6 +294,7 @@ LAUNCHERS: list[tuple[str, str, Callable[[Variables], Launch | None]]] = [
     ("Slurm", "SLURM_JOB_ID SLURM_NODEID", _slurm),
     ("PBS", "PBS_NODEFILE PBS_NODENUM", _pbs),
     ("LSF", "LSB_DJOB_RANKFILE LSB_MCPU_HOSTS LSB_HOSTS", _lsf),
+    ("Grid Engine", "PE_HOSTFILE", _grid_engine),
     ("SkyPilot", "SKYPILOT_NODE_RANK SKYPILOT_NODE_IPS", _skypilot),
     ("Kubeflow Trainer", "PET_NODE_RANK", _kubeflow_trainer),
     ("Kubeflow PyTorchJob", "PET_NNODES", _pytorch_job),
@@ -248,6 +303,7 @@ LAUNCHERS: list[tuple[str, str, Callable[[Variables], Launch | None]]] = [
     ("Vertex AI", "CLUSTER_SPEC", _vertex),
     ("Azure ML", "NODE_RANK", _azure_ml),
     ("Cloud TPU", "TPU_WORKER_HOSTNAMES", _tpu),
+    ("Cloud TPU", "", _tpu_vm),
     ("SageMaker", "", _sagemaker),
     ("Kubeflow PyTorchJob", "WORLD_SIZE", _old_pytorch_job),
     ("Kubernetes indexed Job", "JOB_COMPLETION_INDEX", _indexed_job),

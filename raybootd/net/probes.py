@@ -23,13 +23,17 @@ def keep_alive(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1900)
 
 
-async def connect(host: str, port: int, timeout: float = PROBE_PERIOD * 0.9) -> Probe:
+async def connect(
+    host: str, port: int, timeout: float = PROBE_PERIOD * 0.9, source: str | None = None
+) -> Probe:
     """Only the handshake. Port 0 stands for a process that is not running, and is SILENT."""
     if not port:
         return Probe.SILENT
     try:
         async with asyncio.timeout(timeout):
-            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port)
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                asyncio.Protocol, host, port, local_addr=(source, 0) if source else None
+            )
     except ConnectionRefusedError:
         return Probe.REFUSED
     except OSError as error:

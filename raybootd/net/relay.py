@@ -40,7 +40,8 @@ class _Half(asyncio.Protocol):
 
 
 class Relay:
-    def __init__(self) -> None:
+    def __init__(self, hold: float = HOLD) -> None:
+        self._hold = hold
         self._target: tuple[str, int] | None = None
         self._pointed = asyncio.Event()
         self._callers: set[_Caller] = set()
@@ -67,7 +68,7 @@ class Relay:
 
     async def _connect(self, caller: "_Caller") -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + HOLD
+        deadline = loop.time() + self._hold
         while loop.time() < deadline:
             target, pointed = self._target, self._pointed
             if target and (sock := await _dial(target, pointed)):

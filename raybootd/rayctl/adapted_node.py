@@ -132,6 +132,12 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
         while self._dashboard_wanted.wait():
             self._dashboard_wanted.clear()
             super().start_api_server(**self._dashboard_options | {"raise_on_failure": False})
+            # Ray then only logs that, and keeps no process that could be seen to end.
+            if (
+                DASHBOARD not in self.all_processes
+                and self._dashboard_options.get("include_dashboard") is not False
+            ):
+                self._ended(DASHBOARD, 1)
             self._dashboard_tried = True
 
     def _watch(self) -> None:
@@ -164,7 +170,7 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
             backoff.started = self._due[name]
 
     def _start_again(self, name: str) -> None:
-        del self.all_processes[name]
+        self.all_processes.pop(name, None)
         if name == DASHBOARD:
             _kill_dashboard_modules()
             self._dashboard_wanted.set()
@@ -189,8 +195,8 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 
 
 def _kill_dashboard_modules() -> None:
-    """The dashboard's own children outlive it for a while, and hold their sockets."""
-    orphans = [p for p in tree.everyone() if p.session == os.getsid(0) and p.parent == os.getppid()]
-    tree.kill(
-        p for p in orphans if p.pid != os.getpid() and tree.command_line(p).startswith(b"ray-dashboard")
-    )
+    """The dashboard's own children outlive it for a while, and hold their sockets. So may one that Ray gave up on."""
+    ours = [
+        p for p in tree.everyone() if p.session == os.getsid(0) and p.parent in (os.getppid(), os.getpid())
+    ]
+    tree.kill(p for p in ours if re.match(rb"ray-dashboard|.*/dashboard\.py\0", tree.command_line(p)))

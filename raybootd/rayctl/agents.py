@@ -1,4 +1,4 @@
-"""The two agents that each raylet starts, and cannot live without."""
+"""What /proc tells of a raylet: its options, and the two agents that it starts and cannot live without."""
 
 import contextlib
 from pathlib import Path
@@ -19,3 +19,11 @@ def of_raylet(raylet: int) -> dict[str, int]:
                 name: int(pid) for name, marks in _MARKS.items() if any(mark in command for mark in marks)
             }
     return found
+
+
+def raylet_options(raylet: int) -> dict[str, str]:
+    """By name, with _ for -. Empty if it has gone."""
+    with contextlib.suppress(OSError):
+        words = (word.partition("=") for word in Path(f"/proc/{raylet}/cmdline").read_text().split("\0"))
+        return {name.lstrip("-").replace("-", "_"): value for name, _, value in words}
+    return {}

@@ -1,6 +1,8 @@
 """The arguments of `ray start`: raybootd's own, merged with the user's."""
 
 import json
+import math
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -8,7 +10,7 @@ from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
 from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL, Kind
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host import limits, ports
+from raybootd.host import gpus, limits, ports
 from raybootd.rayctl import internals
 
 Options = dict[str, str | None]
@@ -28,6 +30,8 @@ _HEAD_ONLY = (
     "--ray-client-server-port",
     "--system-config",
     "--no-monitor",
+    "--redis-shard-ports",
+    "--autoscaling-config",
 )
 _NODE_PORTS = (
     "--node-manager-port",
@@ -48,7 +52,13 @@ _HEAD_PORTS = {
 _LOG_OPTIONS = ("--log-style", "--log-color", "--verbose")
 _SERVICE_PORTS = 20
 _WORKER_PORTS = 1000
+# Ray starts a worker for each core, and more for actors and for tasks that wait.
+_PORTS_A_CORE = 8
+# Ray's own defaults.
 _OBJECT_STORE_SHARE = 0.3
+_LARGEST_OBJECT_STORE = 200 * 10**9
+# Ray counts these by itself unless it is given a number.
+_NO_ACCELERATORS = dict.fromkeys(("TPU", "neuron_cores", "NPU", "HPU", "RBLN"), 0)
 _SMALLEST_OBJECT_STORE = 80 << 20
 # Ray refuses to keep a larger store on disk when /dev/shm cannot hold it.
 _LARGEST_STORE_ON_DISK = 10**10 - 1
@@ -121,6 +131,13 @@ def known_options() -> set[str] | None:
 
 def check(plan: Plan) -> None:
     """Raises UsageError for options that `ray start` would refuse."""
+    for name, kind in (("MEMORY_PROPORTION", float), ("MAX_MEMORY_BYTES", int)):
+        try:
+            kind(text := os.environ.get(f"RAY_DEFAULT_OBJECT_STORE_{name}") or "0")
+        except ValueError:
+            raise UsageError(
+                f"RAY_DEFAULT_OBJECT_STORE_{name}={text} is not a number that Ray reads"
+            ) from None
     given = user_options(plan, "head")
     if given and (known := known_options()):
         for name in given.keys() - known:
@@ -132,6 +149,10 @@ def lacking_options() -> list[str]:
     return [name for name in internals.HIDDEN_FLAGS if known and name not in known]
 
 
+def has_dashboard(plan: Plan) -> bool:
+    return (user_options(plan, "head").get("--include-dashboard") or "").lower() not in ("false", "0", "no")
+
+
 def fixed_ports(options: Options) -> dict[str, int]:
     """The ports that the user chose. 0 leaves the choice to raybootd."""
     given = {name: int(options[name] or 0) for name in (*_NODE_PORTS, *_HEAD_PORTS) if name in options}
@@ -141,10 +162,11 @@ def fixed_ports(options: Options) -> dict[str, int]:
 def build(plan: Plan, kind: Kind, rank: int, name: str, address: str, claims: ports.Claims) -> Start:
     """Raises RaybootdError if a port that the user fixed is taken."""
     user = user_options(plan, kind)
-    chosen, moved, workers = _plan_ports(
-        user, kind, claims, small=plan.local_nodes > 4 or kind == "bare head"
-    )
-    ours: Options = {"--node-ip-address": address, "--node-name": name, **_resources(plan, kind, rank, user)}
+    resources = _resources(plan, kind, rank, user)
+    cores = int(resources["--num-cpus"] or 0)
+    wanted = 1 if plan.local_nodes > 4 or kind == "bare head" else max(_WORKER_PORTS, _PORTS_A_CORE * cores)
+    chosen, moved, workers = _plan_ports(user, kind, claims, wanted)
+    ours: Options = {"--node-ip-address": address, "--node-name": name, **resources}
     if "--worker-port-list" not in user:
         ours |= {"--min-worker-port": str(workers[0]), "--max-worker-port": str(workers[-1])}
     if kind != "worker":
@@ -153,6 +175,8 @@ def build(plan: Plan, kind: Kind, rank: int, name: str, address: str, claims: po
     if kind == "bare head":
         labels[BARE_LABEL] = "true"
     options = ours | user | {key: str(port) for key, port in chosen.items() if key.startswith("--")}
+    if kind == "bare head" or (plan.settings.dedicated_head and rank == 0):
+        options["--resources"] = json.dumps(_NO_ACCELERATORS | _mapping("--resources", user))
     options["--labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
     for lacking in lacking_options():
         options.pop(lacking, None)
@@ -166,7 +190,7 @@ def _label(name: str) -> str:
 
 
 def _plan_ports(
-    user: Options, kind: Kind, claims: ports.Claims, small: bool
+    user: Options, kind: Kind, claims: ports.Claims, wanted: int
 ) -> tuple[dict[str, int], list[str], range]:
     chosen = fixed_ports(user)
     for option, port in chosen.items():
@@ -175,7 +199,7 @@ def _plan_ports(
     workers = _worker_ports(user)
     listed = map(int, re.findall(r"\d+", user.get("--worker-port-list") or ""))
     theirs = {*chosen.values(), *workers, *listed}
-    block = claims.block(1 if small or workers else 4, theirs)
+    block = claims.block(1 if workers else math.ceil(wanted / ports.UNIT), theirs)
     spare = iter(block[:_SERVICE_PORTS])
     moved = []
     for option, usual in (dict.fromkeys(_NODE_PORTS, 0) | ({} if kind == "worker" else _HEAD_PORTS)).items():
@@ -205,14 +229,20 @@ def _resources(plan: Plan, kind: Kind, rank: int, user: Options) -> Options:
         }
     launch, sharing = plan.launch, max(plan.local_nodes, 1)
     found: Options = {"--num-cpus": str(max(1, (launch.cpus or limits.cpus()) // sharing))}
+    listed = gpus.listed(os.environ)
     if launch.gpus is not None:
-        found["--num-gpus"] = str(launch.gpus)
+        found["--num-gpus"] = str(launch.gpus if listed is None else min(launch.gpus, len(listed)))
+    elif listed and listed[0].startswith("MIG-"):
+        found["--num-gpus"] = str(len(listed))  # Ray would count no more than there are whole GPUs
     if plan.settings.dedicated_head and rank == 0:
         found |= {"--num-cpus": "0", "--num-gpus": "0"}
     memory = min(launch.memory or limits.memory(), limits.memory()) // sharing
     if memory < limits.host_memory():
-        room = max(limits.shared_memory() * 9 // 10 // sharing, _LARGEST_STORE_ON_DISK)
-        store = max(_SMALLEST_OBJECT_STORE, min(int(memory * _OBJECT_STORE_SHARE), room))
+        # By Ray's own rules, but from this node's share of the memory.
+        share = float(os.environ.get("RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION") or _OBJECT_STORE_SHARE)
+        largest = int(os.environ.get("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES") or _LARGEST_OBJECT_STORE)
+        room = max(limits.free_shared_memory() * 95 // 100 // sharing, _LARGEST_STORE_ON_DISK)
+        store = max(_SMALLEST_OBJECT_STORE, min(int(memory * share), largest, room))
         found["--object-store-memory"] = str(store)
         if "--object-store-memory" not in user:
             found["--memory"] = str(max(memory - store, 0))

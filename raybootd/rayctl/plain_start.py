@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import site
 import subprocess
 import sys
@@ -12,14 +13,15 @@ from typing import Any
 import psutil
 
 from raybootd.core.ray_names import GCS, RAYLET
-from raybootd.rayctl import handoff, internals, logs
+from raybootd.rayctl import agents, handoff, internals, logs
 
 POLL = 0.02
+_SETUP_WORKER = re.compile(r"^(--python_worker_command=\S+ )\S+/_private/workers/setup_worker\.py ")
 
 
 def prepare(folder: Path) -> None:
     """What every `ray start` gets, adapted or not."""
-    _give_dashboard_a_home(folder / "home")
+    _adapt_children(folder / "home")
     orders = handoff.read_orders(folder)
     if orders and orders.loopback and not internals.lacking(internals.LOOPBACK_WORKERS):
         from ray._private import ray_constants, services
@@ -29,24 +31,27 @@ def prepare(folder: Path) -> None:
         services.get_node_ip_address = lambda address=None: "127.0.0.1"
 
 
-def _give_dashboard_a_home(home: Path) -> None:
-    """Unless its HOME holds ray_bootstrap_config.yaml, it queries cloud metadata addresses, usage statistics on or off.
-
-    This goes through Python's own `subprocess`, so that it holds whatever Ray renames.
-    """
-    if os.environ.get("RAY_USAGE_STATS_ENABLED") == "1":
-        return
+def _adapt_children(home: Path) -> None:
+    """This goes through Python's own `subprocess`, so that it holds whatever Ray renames."""
     home.mkdir(exist_ok=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    ours = Path(__file__).with_name("setup_worker.py")
     start = subprocess.Popen.__init__
 
-    def start_with_home(self: Any, args: Any, *more: Any, **options: Any) -> None:
-        if isinstance(args, list) and any(str(word).endswith("/dashboard.py") for word in args):
+    def start_adapted(self: Any, args: Any, *more: Any, **options: Any) -> None:
+        words = [str(word) for word in args] if isinstance(args, list) else []
+        # Unless its HOME holds that file, the dashboard queries cloud metadata addresses, usage statistics on or off.
+        if (
+            any(word.endswith("/dashboard.py") for word in words)
+            and os.environ.get("RAY_USAGE_STATS_ENABLED") != "1"
+        ):
             options["env"] = (options.get("env") or dict(os.environ)) | moved
+        if any(_SETUP_WORKER.match(word) for word in words) and " " not in str(ours):
+            args = [_SETUP_WORKER.sub(lambda found: f"{found[1]}{ours} ", word) for word in words]
         start(self, args, *more, **options)
 
-    subprocess.Popen.__init__ = start_with_home  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = start_adapted  # type: ignore[method-assign]
 
 
 def watch(folder: Path, temp: Path, args: list[str], limits: list[str]) -> int:
@@ -58,11 +63,11 @@ def watch(folder: Path, temp: Path, args: list[str], limits: list[str]) -> int:
         time.sleep(POLL)
     if ray.poll() is None:
         children = {child.name(): child for child in psutil.Process(ray.pid).children()}
-        options = dict(word.partition("=")[::2] for word in children[RAYLET].cmdline())
+        options = agents.raylet_options(children[RAYLET].pid)
         pids = {name: children[name].pid for name in (RAYLET, GCS) if name in children}
         logs.open_to_drivers(log_folder := str(temp.joinpath("session_latest", "logs").resolve()))
         handoff.write(
-            folder, handoff.Progress(options["--node_id"], log_folder, pids, serves=True, limits=limits)
+            folder, handoff.Progress(options["node_id"], log_folder, pids, serves=True, limits=limits)
         )
     return ray.wait()
 

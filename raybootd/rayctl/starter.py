@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from raybootd.rayctl import handoff, internals, plain_start
+from raybootd.rayctl import handoff, internals, node_variables, plain_start
 
 POLL = 0.02
 # Commands that Ray's command line can do without. Importing them takes twice as long as all the rest.
@@ -24,7 +24,7 @@ def main(folder: Path) -> None:
     adaptable = not internals.lacking(internals.ADAPTED_NODE)
     while (orders := handoff.read_orders(folder)) is None:
         time.sleep(POLL)
-    os.environ.update(orders.env)
+    os.environ.update(node_variables.marked(os.environ | orders.env))
     args = ["start", "--block", *orders.args]
     temp = Path(next(arg for arg in args if arg.startswith("--temp-dir=")).partition("=")[2])
     limits = internals.limits((internals.ADAPTED_NODE, *[internals.LOOPBACK_WORKERS] * orders.loopback))

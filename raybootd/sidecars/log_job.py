@@ -44,7 +44,11 @@ def over(temp: Path) -> list[Path]:
     """The sessions that no Ray of this node uses any more."""
     replaced = [session for session in sessions(temp) if _is_replaced(session)]
     commands = b"".join(map(tree.command_line, tree.everyone())) if replaced else b""
-    return [session for session in replaced if os.fsencode(session.resolve()) not in commands]
+    return [
+        session
+        for session in replaced
+        if not any(os.fsencode(path) in commands for path in (session, session.resolve()))
+    ]
 
 
 def _is_replaced(session: Path) -> bool:

@@ -48,6 +48,8 @@ def main(folder: Path, where: str) -> None:
             whole = one_pass(copier, files.job(), flush=request != state.flushed)
         except Exception as problem:  # noqa: BLE001  each of fsspec's backends raises its own kinds
             whole, error = False, str(problem) or repr(problem)
+            if isinstance(problem, PermissionError) and not target.appends:
+                error += "; the copier must be allowed to write, read and list there (s3:PutObject, GetObject and ListBucket)"
             if error != state.error:
                 print(f"cannot copy logs: {error}", flush=True)
         state = State(began if whole else state.copied_at, request, error)

@@ -51,7 +51,9 @@ class Cluster:
         connect: bool = False,
         head_node_args: dict[str, Any] | None = None,
         shutdown_at_exit: bool = True,
+        enable_token_auth: bool = True,
     ) -> None:
+        """The cluster has a token in any case, and this process has it too."""
         if connect and not initialize_head:
             raise RuntimeError("cannot connect to a cluster without a head; give initialize_head=True")
         self._nodes: dict[int, Node] = {}
@@ -99,6 +101,15 @@ class Cluster:
         return self._status().ray_address
 
     gcs_address = address
+    # These clusters have no Redis.
+    redis_address = redis_username = redis_password = None
+
+    @property
+    def webui_url(self) -> str | None:
+        return (url := self._status().dashboard_url) and url.removeprefix("http://")
+
+    def remaining_processes_alive(self) -> bool:
+        return all(node.remaining_processes_alive() for node in self._nodes.values())
 
     def list_all_nodes(self) -> list[Node]:
         """The head first."""
@@ -126,6 +137,10 @@ class Cluster:
                 self._finish(lender, graceful=True)
             if wait or first:
                 self._until(lambda: rank in self._ready(), f"{node!r} to be ready", timeout=180)
+            if first and (address := self.address):
+                os.environ["RAY_ADDRESS"] = (
+                    address  # as in Ray's class, a plain `ray.init()` finds the cluster
+                )
         except BaseException:
             self.remove_node(node, allow_graceful=False)
             raise
@@ -157,6 +172,7 @@ class Cluster:
             self._finish(node, graceful=False)
         warden.remove_folders(self._folder)
         self._nodes, self._folder, self.connected = {}, None, False
+        os.environ.pop("RAY_ADDRESS", None)
         self._claims.release()
         atexit.unregister(self.shutdown)
         Cluster._open -= 1

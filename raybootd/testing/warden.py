@@ -45,7 +45,9 @@ def remove_folders(cluster: Path) -> None:
     """Those of all the nodes that the cluster has had."""
     for node in cluster.glob("*/*/*/*/"):
         with contextlib.suppress(OSError):  # another node's warden may be doing the same
-            shutil.rmtree(folders.temp_folder(node, os.environ), ignore_errors=True)
+            temp = folders.temp_folder(node, os.environ)
+            shutil.rmtree(temp.resolve(), ignore_errors=True)
+            temp.unlink(missing_ok=True)
     shutil.rmtree(cluster, ignore_errors=True)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -113,9 +114,79 @@ def test_ray_sub_with_a_command(slurm):
     )
     assert (seen["env"]["RAY_ADDRESS"], "UV_CACHE_DIR" in seen["env"]) == ("10.77.0.10:6400", False)
     assert all(
-        "exited with code 3" in job.read(f"{{}}-logs/{name}.log") for name in ("ray-head", "ray-worker-1")
+        "exited with code 3" in job.read(f"{{}}-logs/{name}.log") for name in ("ray-head", "ray-worker-0")
     )
     assert len(list(slurm.folder.glob(f"{job.id}-logs/*/node*/session_*/raylet.out"))) == 2
+
+
+def test_ray_sub_gives_nemo_rl_what_it_relies_on_and_survives_a_requeue(slurm):
+    """pyxis and nvidia-smi are played by scripts: the first drops the container's flags."""
+    (programs := slurm.folder / "stand-ins").mkdir()
+    scripts = {
+        "srun": 'for word; do shift; case $word in --*container*) ;; *) set -- "$@" "$word";; esac; done\n'
+        f'exec {shutil.which("srun")} "$@"',
+        "nvidia-smi": 'test "$1" != -q || echo "        ClusterUUID       : 7a-11"',
+    }
+    for name, text in scripts.items():
+        (programs / name).write_text(f"#!/bin/sh\n{text}\n")
+        (programs / name).chmod(0o755)
+    first_time = 'test -n "$SLURM_RESTART_COUNT" || { touch began; sleep 999; }'
+    env = {
+        "PATH": f"{programs}:{slurm.env['PATH']}",
+        "GPUS_PER_NODE": "2",
+        "DEDICATED_RAY_HEAD": "1",
+        "SETUP_COMMAND": "[[ -n $BASH ]] && touch set-up-$(hostname)",
+        "SANDBOX_CONTAINER": "sandbox.sqsh",
+        "SANDBOX_COMMAND": "exec python -m http.server $NGINX_PORT",
+        "RAYBOOTD_HEAD_ARGS": NO_DASHBOARD[1],
+        "COMMAND": f"{first_time}; curl -sfo /dev/null node1:6000 && python {JOBS}/everywhere.py",
+    }
+    job = Job(slurm, "-N2", "--gres=gpu:2", "--requeue", DEPLOY / "ray.sub", env=env)
+    until((slurm.folder / "began").exists, timeout=120)
+    slurm.login.run("scontrol", "requeue", job.id)
+    until(lambda: slurm.login.sh(f"squeue --noheader --jobs {job.id} --format %T") == "PENDING\n")
+    slurm.login.run("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    assert job.ended() == 0
+    seen = json.loads(job.read("{}-1-logs/ray-driver.log").splitlines()[-1])
+    head, worker = (seen["nodes"][name]["Resources"] for name in ("node0", "node1"))
+    assert (head["CPU"], head["ray_head"], head.keys() & {"GPU", "worker_units", "topo_rank"}) == (
+        4,
+        1,
+        set(),
+    )
+    assert worker.items() >= {"CPU": 4, "GPU": 2, "topo_rank": 2, "nvlink_domain_7a-11": 1}.items()
+    assert (
+        seen["nodes"]["node1"]["env"].items()
+        >= {"OMP_NUM_THREADS": "16", "SLURM_MASTER_NODE": "node0"}.items()
+    )
+    assert int(seen["env"]["NRL_JOB_START_EPOCH"]) < int(seen["env"]["NRL_RAY_READY_EPOCH"])
+    assert len(list(slurm.folder.glob("set-up-node*"))) == 2
+    assert slurm.login.why("--log-dir", slurm.folder / f"{job.id}-logs")["exit_code"] == 143
+
+
+def test_ray_sub_refuses_more_cores_than_a_node_has(slurm):
+    job = Job(slurm, "-N1", DEPLOY / "ray.sub", env={"COMMAND": "true", "CPUS_PER_WORKER": "5"})
+    assert (job.ended(), "a node has 4 cores" in job.read()) == (2, True)
+
+
+def test_with_a_gpu_a_task_and_kill_on_bad_exit_ray_has_the_nodes_gpus_and_the_job_the_commands_code(slurm):
+    options = ("-N2", "--ntasks-per-node=2", "--gpus-per-task=1", "--kill-on-bad-exit")
+    line = ("raybootd", "run", *NO_DASHBOARD, "--", "python", JOBS / "everywhere.py", "7")
+    run = slurm.login.run("srun", *options, *line, check=False)
+    assert (run.returncode, json.loads(run.stdout)["nodes"]["node1"]["Resources"]["GPU"]) == (7, 2)
+    assert "node0: the command exited with code 7" in run.stderr
+
+
+def test_a_grace_longer_than_kill_wait_ends_in_time_for_the_logs(slurm):
+    (slurm.folder / "short.conf").write_text(Path(slurm.env["SLURM_CONF"]).read_text() + "KillWait=6\n")
+    line = f"env SLURM_CONF=short.conf raybootd run --grace 1h --log-dir cancelled {' '.join(NO_DASHBOARD)}"
+    job = Job(
+        slurm, "-N1", "--wrap", f"trap : TERM; srun {line} -- sh -c \"trap '' TERM; echo began; sleep 999\""
+    )
+    until(lambda: "began" in job.read())
+    slurm.login.run("scancel", job.id)
+    job.ended()
+    assert slurm.login.why("--log-dir", slurm.folder / "cancelled")["exit_code"] == 137
 
 
 def test_ray_sub_checks_the_gres(slurm):
@@ -135,7 +206,7 @@ def test_ray_sub_idles_and_its_script_attaches(slurm):
     until(lambda: "/4.0 worker_units" in slurm.login.raybootd("attach", job.id, "--", "ray", "status").stdout)
     slurm.login.run("scancel", job.id)
     job.ended()
-    assert "stopped by SIGTERM" in job.read("{}-logs/ray-worker-1.log")
+    assert "stopped by SIGTERM" in job.read("{}-logs/ray-worker-0.log")
 
 
 def test_ray_launch_submits_to_slurm(slurm):

@@ -6,6 +6,7 @@ import psutil
 import pytest
 import ray
 
+from raybootd import RaybootdError
 from raybootd.testing import Cluster
 
 QUICK = {"include_dashboard": False}
@@ -33,6 +34,24 @@ def test_nodes_faults_and_failover(raybootd_cluster):
     on_second = where.options(label_selector={"zone": "b"})
     assert ray.get(on_second.remote()) == second.node_id
 
+    unique_id = ray.remote(num_cpus=0, label_selector={"zone": "b"})(
+        lambda: ray._private.worker.global_worker.node.unique_id
+    )
+    assert (ray.get(unique_id.remote()), cluster.remaining_processes_alive()) == (second.unique_id, True)
+    listed = next(node for node in ray.nodes() if node["NodeID"] == second.node_id)
+    assert (second.node_manager_port, second.raylet_socket_name) == (
+        listed["NodeManagerPort"],
+        listed["RayletSocketName"],
+    )
+    assert (head.is_head(), second.is_head(), second.address_info["gcs_address"]) == (
+        True,
+        False,
+        cluster.address,
+    )
+    assert second.node_labels["zone"] == "b"
+    with pytest.raises(RaybootdError, match=r"cannot start: .*(object_store_memory|object store)"):
+        cluster.add_node(object_store_memory=1)
+
     second.freeze("raylet")
     waiting = where.options(resources={"disk": 1}).remote()
     with pytest.raises(ray.exceptions.GetTimeoutError):
@@ -41,7 +60,7 @@ def test_nodes_faults_and_failover(raybootd_cluster):
     assert ray.get(waiting) == (old := second.node_id)
 
     second.kill_raylet()
-    assert "raylet" in dict(second.dead_processes())
+    assert ("raylet" in dict(second.dead_processes()), second.remaining_processes_alive()) == (True, True)
     cluster.wait_for_nodes()
     assert ray.get(on_second.remote()) == second.node_id != old
     ray.shutdown()

@@ -363,6 +363,7 @@ _HANDLERS = {
     effects.ShowProgress: _ignore,
     effects.TellSupervisor: _ignore,
     effects.ResumeJobs: _ignore,
+    effects.ListJobs: lambda agent, effect: agent.later(0.002, events.JobsListed(())),
     effects.Reply: Agent.reply,
     effects.StoreVote: Agent.store_vote,
     effects.CallVoter: Agent.call_voter,

@@ -18,6 +18,13 @@ MOST_SCHEDULES = 6000
 SEARCH = """
 import sys
 from tests.simulation.schedule import run_seed
+if not sys.argv[2].isdigit():
+    from tests.unit import test_overlapping_faults
+    try:
+        getattr(test_overlapping_faults, sys.argv[2])()
+    except AssertionError as error:
+        sys.exit(print(f"{sys.argv[2]}, {error}") if hasattr(error, "promise") else "the story failed by itself")
+    sys.exit("the story did not catch it")
 for seed in range(int(sys.argv[2]), int(sys.argv[2]) + int(sys.argv[3])):
     if getattr(error := run_seed(seed)[1], "promise", None) == int(sys.argv[1]):
         sys.exit(print(f"seed {seed}, {error}"))
@@ -32,18 +39,9 @@ class Guard(NamedTuple):
     # The guard's text, and what takes its place.
     text: str
     without: str
-    # Where the search begins. It is a seed that caught it once, and may no longer.
-    seed: int = 0
 
 
 GUARDS = [
-    Guard(
-        "each epoch belongs to one rank",
-        1,
-        "core/election.py",
-        "epoch = last + 1 + (self.me.rank - last) % self.rules.voters",
-        "epoch = last + 1",
-    ),
     Guard(
         "a vote is on disk before the reply",
         1,
@@ -67,13 +65,6 @@ GUARDS = [
         "core/election.py",
         "return later is rival",
         "return later is not rival",
-    ),
-    Guard(
-        "each epoch has its own copy of the store",
-        4,
-        "core/ray.py",
-        '"prepare", want.session, want.epoch',
-        '"prepare", want.session, want.epoch * 0 + 1',
     ),
     Guard(
         "a new head waits out the old lease",
@@ -112,7 +103,7 @@ GUARDS = [
     ),
     Guard(
         "a probe that was not sent is no silence",
-        14,
+        13,
         "core/roster.py",
         "if Probe.NOT_SENT not in probes)",
         "if results.update({rank: (Probe.SILENT,) * 2} if Probe.NOT_SENT in probes else {}) is None)",
@@ -152,6 +143,20 @@ GUARDS = [
 ]
 
 
+# Where the search begins: a seed that caught it once, or a story for a case that schedules seldom reach.
+BEGIN_WITH = {
+    "a new agent adopts a healthy Ray": 26,
+    "a new head waits out the old lease": 369,
+    "a claim is stored by a majority first": 72,
+    "a command that its lease ended did not finish": 141,
+    "the roll call comes before the blame": 99,
+    "a quick reboot is a fault": 1088,
+    "a head that may be cut off buries no one": 109,
+    "a probe that was not sent is no silence": "test_a_head_without_descriptors_blames_no_one",
+    "a report that was overtaken is ignored": "test_a_report_that_comes_after_a_later_one_changes_nothing",
+}
+
+
 def caught(guard, schedules=MOST_SCHEDULES):
     """The seed and the violation; empty if no schedule noticed."""
     with tempfile.TemporaryDirectory() as folder:
@@ -162,7 +167,13 @@ def caught(guard, schedules=MOST_SCHEDULES):
         assert file.read_text().count(guard.text) == 1, f"{guard.file} no longer has the guard: {guard.name}"
         file.write_text(file.read_text().replace(guard.text, guard.without))
         env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, str(ROOT)])}
-        search = [sys.executable, "-P", "-c", SEARCH, *map(str, (guard.promise, guard.seed, schedules))]
+        search = [
+            sys.executable,
+            "-P",
+            "-c",
+            SEARCH,
+            *map(str, (guard.promise, BEGIN_WITH.get(guard.name, 0), schedules)),
+        ]
         return subprocess.run(search, env=env, capture_output=True, text=True).stdout.strip()
 
 

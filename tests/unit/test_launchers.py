@@ -183,8 +183,31 @@ def test_the_allocations_share_is_read(inner):
         ("CLUSTER_SPEC={}", "cannot read CLUSTER_SPEC"),
         ("TPU_WORKER_ID=0 TPU_WORKER_HOSTNAMES=a,b MEGASCALE_NUM_SLICES=2", "MEGASCALE_NUM_SLICES"),
         ("NODE_RANK=1 MASTER_ADDR=m", "--nodes"),
+        ("JOB_COMPLETION_INDEX=0", "would run alone; give --peers and --nodes"),
+        ("TPU_WORKER_ID=0 TPU_HOST_BOUNDS=1,1,2", "one of a slice, and would run alone"),
+        (VERTEX.replace('"type":"workerpool1"', '"type":"workerpool2"'), "only the first two worker pools"),
     ],
 )
 def test_half_set_or_contradictory_variables_are_named(variables, words):
     with pytest.raises(UsageError, match=words):
         plan(variables)
+
+
+def test_sagemaker_processing_and_grid_engine_form_one_cluster(tmp_path, monkeypatch):
+    (tmp_path / "hosts").write_text("a 8 all.q@a UNDEFINED\nb 8 all.q@b 0,1\n")
+    engine = plan(f"PE_HOSTFILE={tmp_path}/hosts JOB_ID=12")
+    assert (engine.cluster, [peer.host for peer in engine.peers]) == ("sge-12.0", ["a", "b"])
+    (tmp_path / "resources").write_text('{"current_host": "algo-2", "hosts": ["algo-1", "algo-2"]}')
+    monkeypatch.setattr(table, "SAGEMAKER_PROCESSING_FILE", tmp_path / "resources")
+    assert (plan("").rank, plan("").minimum) == (1, 2)
+
+
+def test_a_host_of_a_tpu_slice_runs_alone_only_when_told_to(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "t1v-n-1a2b3c4d-w-2")
+    with pytest.raises(UsageError, match=r"--peers 't1v-n-1a2b3c4d-w-\[0-N\]'"):
+        plan("")
+    assert plan("", nodes="1").alone
+
+
+def test_peers_beat_the_variables_that_azure_would_set():
+    assert plan("NODE_RANK=1 MASTER_ADDR=m", peers="a,b").minimum == 2

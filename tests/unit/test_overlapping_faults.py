@@ -118,8 +118,20 @@ def test_a_head_without_descriptors_blames_no_one():
     faults.freeze_agent(world.hosts[1], 1000)
     faults.run_out_of_descriptors(world.hosts[1], 30)
     world.pass_time(30)
-    assert said(world, "calls to GCS fail (UNAVAILABLE)") == ["node0"]
     settle(world)
+    assert said(world, "calls to GCS fail (UNAVAILABLE)") == ["node0"]
+    assert raylets(world) == before
+
+
+def test_a_report_that_comes_after_a_later_one_changes_nothing():
+    world = World(Shape())
+    world.boot()
+    world.pass_time(1)
+    member, early = world.hosts[2].agent, world.hosts[2].agent.calls["poll"].message
+    world.pass_time(3)
+    before = raylets(world)
+    world.network.call(member, world.hosts[0], "join", early, print)
+    world.pass_time(5)
     assert raylets(world) == before
 
 

@@ -8,6 +8,7 @@ from raybootd.config import secret
 from raybootd.core.events import HostChecked
 from raybootd.core.messages import Fault
 from raybootd.host import checks, gpus
+from raybootd.rayctl.surprises import surprises
 
 
 async def check_host(context: Context, first_start: bool) -> HostChecked:
@@ -30,7 +31,9 @@ def _limits(context: Context) -> list[checks.Finding]:
         checks.open_files(),
         checks.processes(),
         checks.shared_memory(),
+        checks.locked_memory(),
         checks.disk("temp", context.folders.temp),
+        *surprises(context.plan, os.environ, context.folders.temp),
     ]
     if context.plan.settings.secret_file and (file := secret.named_file(context.plan.settings, os.environ)):
         with contextlib.suppress(OSError):

@@ -3,11 +3,11 @@
 import asyncio
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import ResumeJobs, SyncTable
-from raybootd.core.events import Noticed, TableSynced
+from raybootd.core.effects import ListJobs, ResumeJobs, SyncTable
+from raybootd.core.events import JobsListed, Noticed, TableSynced
 from raybootd.core.hostlist import join_port
 from raybootd.core.messages import Fault
-from raybootd.rayctl import old_jobs
+from raybootd.rayctl import jobs_api
 from raybootd.rayctl.rpc import NoSuchMethod, RayError, Rpc
 
 RESUME_TRIES = 60
@@ -20,6 +20,7 @@ class Table:
         self._can_unregister = True
         self.handlers: Handlers = {
             SyncTable: lambda effect: context.start(self._sync(effect), "table"),
+            ListJobs: self._list_jobs,
             ResumeJobs: lambda effect: context.start(self._resume_jobs(effect), "jobs"),
         }
 
@@ -55,13 +56,17 @@ class Table:
             return str(error)
         return ""
 
+    async def _list_jobs(self, effect: ListJobs) -> JobsListed:
+        dashboard = join_port(effect.session.address, effect.session.dashboard_port)
+        return JobsListed(await jobs_api.submitted(dashboard, self._context.keys.ray_token))
+
     async def _resume_jobs(self, effect: ResumeJobs) -> None:
         context = self._context
         dashboard, agent = (
             join_port(context.snapshot.report.address, p) for p in (effect.dashboard_port, effect.agent_port)
         )
         for _ in range(RESUME_TRIES):
-            if not context.snapshot.is_head or await old_jobs.resume_watch(
+            if not context.snapshot.is_head or await jobs_api.resume_watch(
                 dashboard, agent, context.keys.ray_token
             ):
                 return

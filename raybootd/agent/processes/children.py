@@ -18,7 +18,7 @@ from raybootd.core.run import LEASE_GRACE
 from raybootd.core.services import LOG_COPIER
 from raybootd.host import gpus, limits
 from raybootd.keeper import tree
-from raybootd.rayctl import environment, handoff, logs
+from raybootd.rayctl import environment, handoff, logs, node_variables
 
 GROUP_POLL = 0.05
 TAIL_LIMIT = 1.0
@@ -73,7 +73,9 @@ class Children:
         children = {name: self._describe(name, child) for name, child in kept.items()}
         if changed or children != self._told:
             self._told = children
-            self._context.post(events.ChildrenChanged(children, self._keeper.stop_signal))
+            self._context.post(
+                events.ChildrenChanged(children, self._keeper.stop_signal, self._keeper.kill_follows)
+            )
             self._told_again.set()
             self._told_again = asyncio.Event()
 
@@ -135,7 +137,7 @@ class Children:
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     def _env(self) -> dict[str, str]:
-        return environment.inherited(os.environ) | variables.cluster_env(self._context)
+        return node_variables.marked(environment.inherited(os.environ) | variables.cluster_env(self._context))
 
     def _ask_keeper(
         self, spawn: effects.Spawn, argv: tuple[str, ...], env: dict[str, str], log: object, note: object

@@ -41,11 +41,19 @@ class Rays:
         head = snapshot.assignment.lead.address if snapshot.assignment else address
         loopback, temp = variables.on_loopback(context), context.folders.ray_temp(effect.name)
 
+        endpoints = variables.ray_endpoints(context)
+
         def give_orders() -> arguments.Start:
             context.folders.restore()
             start = arguments.build(context.plan, effect.kind, effect.rank, snapshot.name, address, claims)
             env = start.env | environment.for_address(address, addresses.own().get(address), head)
             env |= environment.for_store(effect.store_folder) if effect.store_folder else {}
+            # So that a task's child process joins this cluster, and Serve's commands find it.
+            if effect.kind == "head":
+                env["RAY_ADDRESS"] = join_port(address, start.ports["--port"])
+                env["RAY_DASHBOARD_ADDRESS"] = f"http://{join_port(address, start.ports['--dashboard-port'])}"
+            elif effect.gcs and endpoints:
+                env |= {"RAY_ADDRESS": join_port(*effect.gcs), "RAY_DASHBOARD_ADDRESS": endpoints[1]}
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
             orders = handoff.Orders(
                 [*start.args, f"--temp-dir={temp}", *joins], env, loopback, effect.kind == "bare head"

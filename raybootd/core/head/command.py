@@ -1,11 +1,13 @@
 """Carrying a `run`'s decisions over to the voters and to the command's process."""
 
+import dataclasses
 import signal
 
 from msgspec.structs import replace
 
 from raybootd.core.effects import Lease, ReadCommandLog, Signal, Spawn
 from raybootd.core.events import CommandLogRead
+from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.messages import Outcome
 from raybootd.core.rays import Rays
@@ -47,6 +49,7 @@ class Command:
         self._leased_until = 0.0
         self._output_until: float | None = None
         self._reading_log = False
+        self.jobs = LeftJobs(state, self._memory)
 
     @property
     def begun(self) -> bool:
@@ -63,6 +66,8 @@ class Command:
 
     def decide(self) -> None:
         state, run = self._state, self.run
+        if self._memory.killed_after is not None:
+            self.policy = dataclasses.replace(self.policy, grace=state.grace(self._memory.killed_after))
         # The head's own faults reach it through its own poll, and blame must wait for them.
         if not (state.saved.unreported and state.in_touch):
             while effects := run.step(self._facts(), self.policy, state.now):
@@ -90,6 +95,7 @@ class Command:
                 state.say(f"{self._rendezvous.roster.progress()}; starting the command{again}")
                 self._memory.formed = self._memory.verdict.spent = True
                 self._memory.command_ran_out_of_memory, self._output_until = False, None
+                self._memory.awaited_jobs, self.jobs = [], LeftJobs(state, self._memory)
             case SignalCommand(number, reason):
                 state.say(f"signalling the command: {reason}", "warning")
                 if number:
@@ -139,6 +145,8 @@ class Command:
         if not (self._reading_log and outcome and outcome.fault):
             return
         fault = replace(self._state.stamped(outcome.fault), log=read.log, log_tail=read.tail)
+        if self.jobs.failure:
+            fault = replace(fault, text=f"{self.jobs.failure}, with code {outcome.code}")
         if outcome.code == 128 + signal.SIGKILL and self._memory.command_ran_out_of_memory:
             fault = replace(fault, oom="kernel", text=fault.text + BY_OOM_KILLER)
         self._memory.outcome = Outcome(outcome.code, str(fault), fault)
@@ -154,8 +162,14 @@ class Command:
         stage = self._supervisor.stage(NAME)
         memory.command_ran_out_of_memory |= bool(child and child.out_of_memory)
         status = child.status if child else None
-        if stage is Stage.ABSENT and run.phase in ("stopping", "aborting"):
-            status = -signal.SIGTERM  # it was called off before it had been started
+        if status == 0 and run.phase == "running" and (memory.awaited_jobs or not memory.stop_signal):
+            self.jobs.decide(self._rays.session)
+            status = self.jobs.status
+            # With no session there are no jobs left either, unless a store keeps them.
+            if not (self._rays.session or memory.awaited_jobs or state.config.store):
+                status = 0
+        elif run.phase in ("stopping", "aborting") and (stage is Stage.ABSENT or memory.awaited_jobs):
+            status = -signal.SIGTERM  # it was called off before it had been started, or its jobs are
         # With --on-missing, a host that was given up may yet be replaced.
         short = (roster.hopeless() and not state.config.on_missing) or bool(state.saved.failure)
         all_came = len(roster.members) >= len(state.config.expected)

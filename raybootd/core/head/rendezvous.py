@@ -124,6 +124,7 @@ class Rendezvous:
         self._held[number] = member, join
         self._held_by_rank.setdefault(member.rank, []).append(number)
         self.memory.stop_signal = self.memory.stop_signal or report.stop_signal
+        self.memory.killed_after = self.memory.killed_after or report.killed_after
         if report.node_id and report.node_id not in (member.alive, member.dead):
             self.unchecked[member.rank] = member
         self.apply(effects)
