@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 
 from raybootd.errors import UsageError
 from raybootd.rayctl.environment import check_store_support
+from tests.hardware import FakeGpus
 from tests.hosts import RIGS, ROOT, Net
 
 settings.register_profile(
@@ -108,16 +109,4 @@ def fake_gpus():
     """`fake_gpus(net, 8)` gives the variables under which a test host sees that many GPUs, through a stand-in for NVML."""
     need("gcc")
 
-    def variables(net, count):
-        library = net.folder / "libnvidia-ml.so.1"
-        if not library.exists():
-            subprocess.run(
-                ["gcc", "-shared", "-fPIC", "-o", library, ROOT / "tests" / "fake_nvml.c"], check=True
-            )
-        return {
-            "LD_LIBRARY_PATH": str(net.folder),
-            "FAKE_GPUS": str(count),
-            "FAKE_GPU_HOLDER": str(net.folder / "holder"),
-        }
-
-    return variables
+    return lambda net, count: FakeGpus(net.folder, count=count).env

@@ -95,3 +95,17 @@ tests:
         exp_alerts:
           - exp_labels: { cluster: c, node: a, severity: warning }
             exp_annotations: { summary: "something without the secret keeps calling a" }
+  - name: RayNodeQuarantined
+    interval: 1m
+    input_series:
+      - series: 'raybootd_node_quarantined{cluster="c", node="a", kind="", reason=""}'
+        values: 0 0 stale
+      - series: 'raybootd_node_quarantined{cluster="c", node="a", kind="Xid 79", reason="GPU 1 fell off the bus"}'
+        values: _ _ 1 1
+    alert_rule_test:
+      - { eval_time: 1m, alertname: RayNodeQuarantined, exp_alerts: [] }
+      - eval_time: 3m
+        alertname: RayNodeQuarantined
+        exp_alerts:
+          - exp_labels: { cluster: c, node: a, reason: GPU 1 fell off the bus, severity: warning }
+            exp_annotations: { summary: "a is quarantined: GPU 1 fell off the bus" }

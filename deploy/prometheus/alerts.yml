@@ -30,6 +30,11 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.process }} keeps failing on {{ $labels.node }}"
+      - alert: RayNodeQuarantined
+        expr: max by (cluster, node, reason) (raybootd_node_quarantined) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.node }} is quarantined: {{ $labels.reason }}"
       - alert: RayLogsLagging
         expr: max by (cluster, node) (raybootd_log_lag_seconds) > 300
         labels: { severity: warning }

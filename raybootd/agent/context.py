@@ -10,7 +10,6 @@ from raybootd.agent.directory import Directory
 from raybootd.agent.journal import Journal
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.loop import Loop
-from raybootd.agent.threads import Lane
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
 from raybootd.core.effects import Effect, Reply
@@ -19,6 +18,7 @@ from raybootd.core.identity import Identity
 from raybootd.core.node import Snapshot
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import NodeFolders
+from raybootd.host.threads import Lane
 
 # What a part does in the background. If it returns an event, that is posted.
 Work = Coroutine[Any, Any, Event | None]

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.agent.threads import Lane
 from raybootd.core.effects import Level, Say
 from raybootd.core.messages import FORMAT, Fault
 from raybootd.host.journals import FILE, Entry
+from raybootd.host.threads import Lane
 
 _PRIORITY = {"info": 6, "warning": 4, "error": 3}
 # In a log, a progress line is written only this often, and more rarely while it stays the same.

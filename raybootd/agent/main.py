@@ -8,6 +8,7 @@ from pathlib import Path
 
 from raybootd.agent import config, identity, saved
 from raybootd.agent.api.routes import Routes
+from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
 from raybootd.agent.head.members import Members
@@ -25,10 +26,11 @@ from raybootd.agent.voter.voter import Voter
 from raybootd.core.events import Connected
 from raybootd.core.identity import Identity
 from raybootd.errors import UNAVAILABLE, RaybootdError
-from raybootd.host import folders
+from raybootd.host import folders, gpus
 from raybootd.net import relay
 from raybootd.net.signing import Verifier
 from raybootd.rayctl import environment, handoff
+from raybootd.rayctl.subject import topology
 
 
 async def main() -> None:
@@ -93,10 +95,10 @@ async def _start(keeper: KeeperLink) -> None:
     )
     context, verifier = runtime.context, Verifier(plan.cluster)
     routes, voter, logs = Routes(context, verifier), Voter(context, state.vote), Logs(context)
-    rays = Rays(context)
+    rays, hardware = Rays(context), Hardware(context)
     children = Children(context, inherited.terminal, rays, logs)
     runtime.add(voter, logs, rays, children, Probes(context), Calls(context), Relays(context, listeners))
-    runtime.add(Table(context), Members(context), HeadStore(context))
+    runtime.add(Table(context), Members(context), HeadStore(context), hardware)
     startup = Startup(context, inherited, routes.server)
 
     await startup.restore_folders()
@@ -108,9 +110,12 @@ async def _start(keeper: KeeperLink) -> None:
     async def connect() -> None:
         await startup.load_keys()
         record = await voter.read() if rank is not None and rank < plan.voters else None
+        # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
+        found = None if state.set_up or state.failure else await gpus.survey()
+        kept = await startup.kept_quarantine()
         verifier.key = context.keys.signing
-        context.post(Connected(record))
-        context.start(check_host(context, first_start=not (state.set_up or state.failure)))
+        context.post(Connected(record, kept, topology(plan, found or gpus.Gpus())))
+        context.start(check_host(context, hardware, found))
         await startup.find_place(votes=record is not None)
 
     context.start(startup.or_give_up(connect()))

@@ -14,10 +14,11 @@ from raybootd.agent.saved import Inheritance
 from raybootd.config import contact
 from raybootd.core.effects import Say
 from raybootd.core.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
+from raybootd.core.findings import Quarantine
 from raybootd.core.messages import FORMAT, Fault, Outcome
 from raybootd.core.units import show_exit
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, checks, folders, journals
+from raybootd.host import addresses, checks, folders, journals, quarantine
 from raybootd.net.client import Client
 from raybootd.net.server import Server
 from raybootd.net.signing import Signer
@@ -70,6 +71,14 @@ class Startup:
             await context.disk.run(context.folders.restore)
             if self._me.first_agent and self._plan.mode == "serve":
                 self._cut_short = await context.disk.run(journals.ended_abruptly, context.folders.logs)
+
+    async def kept_quarantine(self) -> Quarantine | None:
+        """One from an earlier life of this node."""
+        context = self._context
+        with contextlib.suppress(OSError):
+            if self._inherited.topology is None:
+                return await context.disk.run(quarantine.read, context.folders.state)
+        return None
 
     async def _keep_folders(self) -> None:
         """A temp cleaner goes by age, and `rm -rf /tmp/*` by nothing."""

@@ -86,8 +86,32 @@ def drain(args: Arguments) -> int:
 
 
 def undrain(args: Arguments) -> int:
-    print(access.find(args.flags).ask("undrain", Answer, node=args.node).text)
+    try:
+        cluster = access.find(args.flags)
+    except Unreachable:
+        if not _end_quarantine_here(args):
+            raise
+    else:
+        print(cluster.ask("undrain", Answer, node=args.node).text)
     return 0
+
+
+def _end_quarantine_here(args: Arguments) -> bool:
+    """Between two runs there is no agent to ask. The next one checks the host before it joins."""
+    from raybootd.host import quarantine
+
+    hostname = os.uname().nodename
+    nodes = [
+        node
+        for node in access.local_nodes(args.flags, access.settings_of(args.flags))
+        if quarantine.read(node)
+    ]
+    if not nodes or args.node.lower().partition(".")[0] != hostname.lower().partition(".")[0]:
+        return False
+    for node in nodes:
+        quarantine.write(node, None)
+    print(f"{hostname} is quarantined no longer; it is checked again when it next starts")
+    return True
 
 
 def handover(args: Arguments) -> int:

@@ -203,7 +203,12 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     "env": ("control.env", "Print the cluster's address and token as shell exports.", "", [_finding]),
     "stop": ("control.stop", "Stop the whole cluster.", "", [_finding]),
     "drain": ("control.drain", "Take a node out of Ray once its work has ended.", "", [_node, _finding]),
-    "undrain": ("control.undrain", "Put a drained node back.", "", [_node, _finding]),
+    "undrain": (
+        "control.undrain",
+        "Put a drained node back, or a quarantined one if its checks now pass.",
+        "",
+        [_node, _finding],
+    ),
     "handover": ("control.handover", "Move the head, for maintenance.", "", [_handover, _finding]),
     "why": (
         "why.why",

@@ -59,7 +59,7 @@ def _plain(key: str, value: object) -> object:
         return [str(peer) for peer in value]
     if key == "nodes" and isinstance(value, tuple):
         return {"min": value[0], "max": value[1]}
-    if key in ("sidecar", "probe") and isinstance(value, tuple):
+    if key in ("sidecar", "probe", "check") and isinstance(value, tuple):
         return dict(value)
     if key == "log_dir" and isinstance(value, str):
         return re.sub(r"(://[^/:@]*):[^/@]*@", r"\1:(hidden)@", value)

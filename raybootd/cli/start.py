@@ -86,10 +86,25 @@ def check(plan: Plan) -> None:
     if settings.log_dir and "://" in settings.log_dir:
         _check_extra("fsspec", "--log-dir with a URL", "urls")
         _check_scheme(settings.log_dir.partition("://")[0])
+    if settings.check or settings.health_ignore:
+        _check_health_names(settings)
     if settings.mlflow:
         _check_extra("mlflow", "--mlflow", "mlflow")
         if not os.environ.get("MLFLOW_RUN_ID"):
             raise UsageError("--mlflow needs the run's id in MLFLOW_RUN_ID")
+
+
+def _check_health_names(settings: Settings) -> None:
+    from raybootd.host.health import TABLE  # it imports asyncio, which a keeper is spared as a rule
+
+    ours, sites = [row.name for row in TABLE], [name.lower() for name, _ in settings.check]
+    for name in set(ours) & set(sites):
+        raise UsageError(f"--check: {name} is the name of one of raybootd's own checks; give another")
+    for name in settings.health_ignore:
+        if not (name.isdigit() or name in ("all", *ours, *sites)):
+            raise UsageError(
+                f"--health-ignore: {name!r} is neither an Xid nor one of {', '.join(['all', *ours, *sites])}"
+            )
 
 
 def _check_extra(module: str, who: str, extra: str) -> None:

@@ -14,6 +14,7 @@ _COLOURS = {
     "lost": 31,
     "failed": 31,
     "missing": 31,
+    "quarantined": 31,
 }
 
 

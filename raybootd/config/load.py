@@ -105,7 +105,7 @@ def as_text(key: str, value: object, where: str) -> str | list[str]:
         if isinstance(value, list | tuple):
             return [str(item) for item in value]
     elif isinstance(value, list | tuple):
-        if key == "peers":
+        if key in ("peers", "health_ignore"):
             return ",".join(map(str, value))
         if key.endswith("_args"):
             return shlex.join(map(str, value))

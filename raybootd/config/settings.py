@@ -189,6 +189,27 @@ class Settings(Struct, frozen=True):
             reloads=True,
         ),
     ] = ()
+    check: Annotated[
+        Pairs,
+        Option(
+            "NAME=CMD",
+            values.check,
+            "A site's own health check, as a shell line. An exit other than 0 is a hardware fault, "
+            "and its last line the reason.",
+            repeats=True,
+            reloads=True,
+        ),
+    ] = ()
+    health_ignore: Annotated[
+        tuple[str, ...],
+        Option(
+            "LIST",
+            values.ignored,
+            "Checks or Xids whose findings are only recorded, such as rdma,63. `all` means every one.",
+            "none",
+            reloads=True,
+        ),
+    ] = ()
     mlflow: Annotated[
         bool,
         Option(

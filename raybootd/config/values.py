@@ -137,3 +137,18 @@ def probe(text: str) -> tuple[str, str]:
     ):
         raise ValueError(f"{url[:80]!r} is not a URL such as tcp://:6000 or http://:8000/health")
     return key, url
+
+
+def check(text: str) -> tuple[str, str]:
+    key, line = named(text)
+    if key.isdigit() or key.lower() == "all":
+        raise ValueError(
+            f"{key!r} cannot name a check, since --health-ignore would take it for something else"
+        )
+    return key, line
+
+
+def ignored(text: str) -> tuple[str, ...]:
+    """`nvidia, 63, Xid 92` gives the names in lower case, and the Xids as their numbers."""
+    words = re.sub(r"\bxid[ _-]?(?=\d)", "", text.lower()).replace(",", " ").split()
+    return tuple(str(int(word)) if word.isascii() and word.isdigit() else name(word) for word in words)

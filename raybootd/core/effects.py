@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from raybootd.core.findings import Quarantine
 from raybootd.core.identity import Pairs
 from raybootd.core.messages import Fault, Find, Join, Leader, Outcome, Session, VoterRecord, VoterRequest
 from raybootd.core.ray_names import Kind
@@ -210,6 +211,8 @@ class StartRay(Effect, frozen=True):
     rank: int
     gcs: Endpoint | None
     store_folder: str = ""
+    # It offers no CPUs or GPUs, as on a quarantined head that no other can replace.
+    no_tasks: bool = False
 
 
 class WatchRay(Effect, frozen=True):
@@ -255,6 +258,8 @@ class DrainRay(Effect, frozen=True):
     name: str
     gcs: Endpoint
     node_id: str
+    # The wall time by which its work should have moved.
+    deadline: float
 
 
 class ReadCommandLog(Effect, frozen=True):
@@ -284,3 +289,14 @@ class RunProbes(Effect, frozen=True):
     """The user's `--probe`s. Answered by `ProbesRan`."""
 
     probes: Pairs
+
+
+class LookAgain(Effect, frozen=True):
+    """Have every hardware check look now. Answered by `LookedAgain`, after `limit` seconds at the latest."""
+
+    number: int
+    limit: float
+
+
+class StoreQuarantine(Effect, frozen=True):
+    quarantine: Quarantine | None

@@ -77,7 +77,7 @@ class _Campaign:
 
 def highest(claims: Iterable[Claim | None]) -> Claim | None:
     held = (claim for claim in claims if claim)
-    return max(held, key=lambda c: (c.epoch, c.attempt, c.outcome is not None), default=None)
+    return max(held, key=lambda c: (c.epoch, c.attempt, c.outcome is not None, c.over), default=None)
 
 
 def _last_head(record: VoterRecord) -> int:

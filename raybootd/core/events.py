@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from raybootd.core import effects
+from raybootd.core.findings import HealthFinding, Quarantine
 from raybootd.core.messages import Fault, JoinReply, Outcome, Sighting, VoterRecord, VoterReply, VoterRequest
 from raybootd.core.silence import Probe
 
@@ -31,6 +32,9 @@ class Connected(Event, frozen=True):
     """The keys are loaded, so this node can talk to others. A voter brings the record from its disk."""
 
     record: VoterRecord | None = None
+    # From the state folder, at a node's start.
+    quarantine: Quarantine | None = None
+    topology: tuple[str, str] = ("", "")
 
 
 class AddressChosen(Event, frozen=True):
@@ -297,3 +301,14 @@ class ProbesRan(Event, frozen=True):
     # What is wrong with each, by name; empty where nothing is.
     problems: dict[str, str]
     seconds: dict[str, float] = {}
+
+
+class HealthLooked(Event, frozen=True):
+    check: str
+    findings: tuple[HealthFinding, ...]
+
+
+class LookedAgain(Event, frozen=True):
+    number: int
+    # The checks that did not answer in time.
+    unanswered: tuple[str, ...] = ()

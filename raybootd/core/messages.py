@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from raybootd.core.findings import Quarantine
+
 FORMAT = 1
 
 Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
@@ -74,6 +76,8 @@ class Claim(Message, frozen=True):
     claimant: str
     epoch: Count
     outcome: Outcome | None = None
+    # The attempt has ended and left nothing, so the next head need not wait for its lease.
+    over: bool = False
 
 
 class VoterRecord(Message, frozen=True):
@@ -180,6 +184,12 @@ class Report(Message, frozen=True):
     killed_after: float | None = None
     # Something for `status` to show that does not keep the node from being ready.
     remark: str = ""
+    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
+    suspicion: Quarantine | None = None
+    quarantine: Quarantine | None = None
+    # Its NVLink domain, and its leaf switch or block.
+    domain: str = ""
+    switch: str = ""
 
 
 class Session(Message, frozen=True):
@@ -212,6 +222,9 @@ class Assignment(Message, frozen=True):
     # Rises when the command has failed. Each member then looks for faults of its own, and reports this number.
     roll: Count = 0
     outcome: Outcome | None = None
+    # The order to go into quarantine; or the kind of finding for which too many nodes are out already.
+    quarantine: Quarantine | None = None
+    spared: str = ""
 
 
 class Join(Message, frozen=True):

@@ -23,6 +23,7 @@ from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.orders import Orders
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.head.table import Table
+from raybootd.core.health import Health
 from raybootd.core.identity import Config, Identity
 from raybootd.core.life import Life
 from raybootd.core.messages import (
@@ -71,6 +72,8 @@ class Snapshot(Struct, frozen=True):
     restarts: dict[str, int]
     bring_up: dict[str, float]
     probe_seconds: dict[str, float]
+    # Health findings so far, by check and severity.
+    findings: dict[tuple[str, str], int]
 
 
 class AskHead(Struct, frozen=True):
@@ -85,6 +88,7 @@ class Node:
         state.now = now
         self.supervisor = Supervisor(state)
         self.services = Services(state, self.supervisor)
+        self.health = Health(state)
         self.life = Life(state, self)
         # These exist once the node has its keys; the last two only on a voter, and on the head.
         self.follower: Follower | None = None
@@ -132,6 +136,7 @@ class Node:
             dict(saved.restarts),
             dict(saved.bring_up),
             dict(state.probe_seconds),
+            dict(self.health.counts),
         )
 
     # Deciding
@@ -142,6 +147,7 @@ class Node:
         for _ in range(MOST_ROUNDS):
             state.wake_at = math.inf
             self.life.decide()
+            self.health.decide()
             if self.voter:
                 self.voter.decide()
             self._follow_leadership()
@@ -254,8 +260,11 @@ class Node:
         state = self.state
         state.cannot_vote = ""
         state.reached("agent")
+        state.saved.topology = state.saved.topology or event.topology
+        if event.quarantine:
+            self.health.restored(event.quarantine)
         self.voter = Voter(state, event.record) if event.record is not None else None
-        self.rays = Rays(state, self.supervisor, self.voter)
+        self.rays = Rays(state, self.supervisor, self.voter, self.health)
         self.follower = Follower(state)
 
     def _address_chosen(self, event: events.AddressChosen) -> None:
@@ -305,6 +314,8 @@ class Node:
                 self.head.table.decide()
                 return news
             state.do(Reply(number, JoinReply()))
+        elif request.route == "recheck":
+            self.health.undrain(number)
         elif request.route == "find":
             self._held_finds[number] = message
             if not message.hold or self._is_news(message):
@@ -434,5 +445,7 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     events.GcsAnswered: _to(_rays, Rays.gcs_answered),
     events.DrainAnswered: _to(_slot, RaySlot.drain_answered),
     events.LogsFlushed: Node._logs_flushed,
+    events.HealthLooked: lambda node, event: node.health.looked(event),
+    events.LookedAgain: lambda node, event: node.health.looked_again(event),
     events.ProbesRan: lambda node, event: node.services.probes_ran(event),
 }

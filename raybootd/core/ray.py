@@ -40,6 +40,7 @@ class Want(NamedTuple):
     epoch: int = 0
     may_start: bool = True
     drain: bool = False
+    no_tasks: bool = False
 
 
 class Step(enum.Enum):
@@ -188,7 +189,9 @@ class RaySlot:
             session = want.session or f"{int(state.draw() * 2**32):08x}{int(state.now * 1000) % 2**32:08x}"
             self.launch, self._started = RayLaunch(want.key, want.kind, session, {}, [], 0), state.now
             self._step = Step.LAUNCHING
-            state.do(effects.StartRay(self.name, want.kind, want.rank, want.gcs, self._store_folder))
+            state.do(
+                effects.StartRay(self.name, want.kind, want.rank, want.gcs, self._store_folder, want.no_tasks)
+            )
 
     def launched(self, event: events.RayLaunched) -> None:
         launch = self.launch
@@ -301,7 +304,9 @@ class RaySlot:
         elif self._drain_at is not None and state.passed(self._drain_at):
             self._drain_at = None
             gcs = want.gcs or (state.saved.address, launch.ports["--port"])
-            state.do(effects.DrainRay(self.name, gcs, launch.node_id))
+            state.do(
+                effects.DrainRay(self.name, gcs, launch.node_id, state.wall + state.grace(state.killed_after))
+            )
 
     def drain_answered(self, event: events.DrainAnswered) -> None:
         if self._drain_at is not None or self.launch is None:

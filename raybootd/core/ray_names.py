@@ -13,6 +13,8 @@ OPTIONAL = (DASHBOARD, "log_monitor", "monitor", "ray_client_server")
 
 RANK_LABEL = "raybootd/rank"
 NAME_LABEL = "raybootd/name"
+DOMAIN_LABEL = "ray.io/gpu-domain"
+SWITCH_LABEL = "raybootd/switch"
 BARE_LABEL = "raybootd/bare-head"
 
 _SPOKEN = {

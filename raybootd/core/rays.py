@@ -3,6 +3,7 @@
 import math
 
 from raybootd.core import effects, events
+from raybootd.core.health import Health
 from raybootd.core.messages import Fault, Session
 from raybootd.core.ray import RaySlot, Want
 from raybootd.core.ray_names import Kind
@@ -18,11 +19,12 @@ FAILED_STARTS_TO_RESIGN = 2
 AILING_WAIT = 2.0
 # A worker that was killed longer ago than this does not explain a failure now.
 WORKER_FAULT_WINDOW = 300.0
+_NO_TASKS = ", no tasks"
 
 
 class Rays:
-    def __init__(self, state: State, supervisor: Supervisor, voter: Voter | None) -> None:
-        self._state, self._voter = state, voter
+    def __init__(self, state: State, supervisor: Supervisor, voter: Voter | None, health: Health) -> None:
+        self._state, self._voter, self._health = state, voter, health
         self.own = self.head = RaySlot(state, supervisor, "ray", state.saved.ray)
         if state.config.store and voter:
             self.head = RaySlot(state, supervisor, "ray-head", state.saved.head_ray)
@@ -37,7 +39,7 @@ class Rays:
         self._guard_at = 0.0
         self._store_complaint = ""
         self._jobs_resumed_for: RayLaunch | None = None
-        self._roll_begun = 0
+        self._roll_begun = self._roll_look = 0
         self._roll_wall = 0.0
         self._examining: set[str] = set()
         self._ailing_until = 0.0
@@ -56,7 +58,7 @@ class Rays:
         state, saved = self._state, self._state.saved
         ending = saved.failure or saved.outcome or state.leaving or self.halted
         keep_warm = len(saved.set_up) == 3 and bool(saved.address) and not ending
-        self.own.decide(self._want_own(), keep_warm)
+        self.own.decide(self._unless_unfit(self._want_own()), keep_warm)
         saved.ray, state.ray = self.own.launch, self.own.status
         if self.head is not self.own:
             self.head.decide(self._want_head("bare head"), keep_warm)
@@ -79,7 +81,12 @@ class Rays:
 
     def _session(self) -> Session | None:
         launch, leadership = self.head.launch, self._state.saved.leadership
-        if not (launch and leadership and self.head.healthy and launch.key == _key(leadership)):
+        if not (
+            launch
+            and leadership
+            and self.head.healthy
+            and launch.key.removesuffix(_NO_TASKS) == _key(leadership)
+        ):
             return None
         if not (launch.opened if self._state.config.store else launch.node_id):
             return None
@@ -113,6 +120,17 @@ class Rays:
             session="serve" if state.config.mode == "serve" else run, epoch=leadership.first_epoch
         )
 
+    def _unless_unfit(self, want: Want | None) -> Want | None:
+        state, saved = self._state, self._state.saved
+        if want is None or not state.is_unfit:
+            return want
+        if not saved.quarantine:
+            return want._replace(may_start=False)
+        # A head still needs a raylet, for the other nodes to join it or for the command's driver.
+        if saved.leadership and (state.config.mode == "run" or not state.config.store):
+            return want._replace(key=want.key + _NO_TASKS, no_tasks=True)
+        return None
+
     def _want_own(self) -> Want | None:
         state, saved, assignment = self._state, self._state.saved, self._state.saved.assignment
         if saved.leadership and not state.config.store:
@@ -124,7 +142,10 @@ class Rays:
         may_start = assignment.start and state.in_touch and set_up and bool(session) and not saved.outcome
         if relay := state.me.relay:
             # Between heads there is no session to be had, yet the old one goes on.
-            key, gcs = session.id if session else self.own.launch.key if self.own.launch else "", relay[:2]
+            key, gcs = (
+                session.id if session else self.own.launch.session if self.own.launch else "",
+                relay[:2],
+            )
         elif session and assignment.role != "head":
             key, gcs = session.id, (session.address, session.gcs_port)
         else:
@@ -192,11 +213,14 @@ class Rays:
         if roll != self._roll_begun:
             since = max(self._roll_wall, state.wall - WORKER_FAULT_WINDOW)
             self._roll_begun, self._roll_wall = roll, state.wall
+            self._roll_look = self._health.look_again()
             for name, slot in self.slots.items():
                 if slot is self.own or slot.healthy:
                     self._examining.add(name)
                     state.do(effects.ExamineRay(name, since))
-        if self._examining or any(slot.diagnosing for slot in self.slots.values()):
+        if self._examining or not self._health.has_looked(self._roll_look):
+            return
+        if any(slot.diagnosing for slot in self.slots.values()):
             return
         if not any(slot.ailing for slot in self.slots.values()) or state.passed(self._ailing_until):
             state.roll = roll

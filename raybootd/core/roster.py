@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from raybootd.core import topology
+from raybootd.core.findings import Quarantine
 from raybootd.core.hostlist import fold
 from raybootd.core.messages import Compatibility, Fault, NodeStatus, Report, Role
 from raybootd.core.silence import FROZEN_AFTER, KEEPALIVE_SILENCE, PROBE_PERIOD, Probe
@@ -69,6 +71,13 @@ class Member:
     dead: str = ""
     # Why the head will not have this member, found after it was admitted.
     refusal: str = ""
+    # An order to go into quarantine that it has not obeyed yet; or the kind of finding for which it is spared.
+    ordered_out: Quarantine | None = None
+    spared: str = ""
+
+    @property
+    def quarantine(self) -> Quarantine | None:
+        return self.report.quarantine or self.ordered_out
 
     @property
     def gone(self) -> bool:
@@ -84,6 +93,8 @@ class Member:
     def state(self) -> str:
         if self.lost or self.doubted:
             return "lost"
+        if self.quarantine and not self.gone:
+            return "quarantined"
         if self.report.phase != "up":
             return self.report.phase
         return "ready" if self.ready else "unready" if self.report.unready else "starting"
@@ -107,6 +118,11 @@ class Roster:
     refusals: dict[str, str] = field(default_factory=dict)
     # False while Ray may have nodes from before this head, whose seats must not be given away.
     seating: bool = True
+    # True while more nodes than there are seats may be about to come, and their domains decide who gets one.
+    gathering: bool = False
+    _has_topology: bool = False
+    # The nodes whose seats are free.
+    _vacated: list[Report] = field(default_factory=list)
     _queue: dict[int, None] = field(default_factory=dict)
     _starting: dict[int, float] = field(default_factory=dict)
     _ranks: dict[tuple[str, int], int] = field(default_factory=dict)
@@ -184,6 +200,7 @@ class Roster:
             effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
         if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
             effects.append(Noted(report.fault))
+        self._has_topology |= bool(report.domain or report.switch)
         member.lost = member.doubted = False
         member.silent = member.refused = member.unheard = 0.0
         self._forget_former_rank(report, rank)
@@ -284,6 +301,10 @@ class Roster:
         member.drain = drain
         self._update(member)
 
+    def order_out(self, member: Member, quarantine: Quarantine) -> None:
+        member.ordered_out = quarantine
+        self._update(member)
+
     def refuse(self, member: Member, reason: str) -> None:
         member.refusal = self.refusals[member.name] = reason
         self._update(member)
@@ -313,12 +334,15 @@ class Roster:
             self.touched.add(rank)
 
     def _counts(self, member: Member) -> bool:
-        return not (self.limits.dedicated_head and member.rank == self.head_rank)
+        return not (member.rank == self.head_rank and (self.limits.dedicated_head or member.quarantine))
 
     def _update(self, member: Member) -> None:
         report, rank = member.report, member.rank
         idle = not report.node_id and (member.drain or report.leaving)
-        wanted = not (member.gone or idle or member.refusal)
+        out = member.quarantine and not (rank == self.head_rank and self.limits.head_needs_seat)
+        wanted = not (member.gone or idle or member.refusal or out)
+        if self._has_topology and rank in self.seated and (member.quarantine or not wanted):
+            self._vacated = [*self._vacated[-len(self.waiting) - 1 :], report]
         member.seated &= wanted
         _mark(self.waiting, rank, wanted and not member.seated)
         _mark(self.unheard, rank, not member.polls and not member.gone)
@@ -358,8 +382,17 @@ class Roster:
             self.waiting.add(member.rank)
             self._file(member)
         if self.seating and self.waiting and (room := self._room()) > 0:
-            for rank in heapq.nsmallest(room, self.waiting):
+            for rank in self._next_in_line(room):
                 self._seat(self.members[rank])
+
+    def _next_in_line(self, room: int) -> list[int]:
+        if not self._has_topology:
+            return heapq.nsmallest(room, self.waiting)
+        if self.gathering:
+            return []
+        waiting = {rank: self.members[rank].report for rank in self.waiting}
+        seated = (self.members[rank].report for rank in self.seated) if len(waiting) > room else ()
+        return topology.choose(waiting, seated, self._vacated, room)
 
     def _room(self) -> int:
         reserved = (
@@ -392,7 +425,11 @@ class Roster:
     def role(self, member: Member) -> Role:
         if member.rank == self.head_rank:
             return "head"
-        return "spare" if self.seating and member.rank in self.waiting else "worker"
+        return (
+            "spare"
+            if self.seating and not (self.gathering and self._has_topology) and member.rank in self.waiting
+            else "worker"
+        )
 
     def missing(self) -> list[str]:
         """Hosts that should be here, and have never come or have gone."""
@@ -406,7 +443,9 @@ class Roster:
 
     def hopeless(self) -> bool:
         """Whether so many nodes have been given up that the rest cannot make the minimum."""
-        failed = sum(member.report.phase == "failed" for member in self.members.values())
+        failed = sum(
+            member.report.phase == "failed" or bool(member.quarantine) for member in self.members.values()
+        )
         known = max(len(self.members.keys() | range(len(self.limits.expected))), self.limits.minimum)
         return failed > 0 and known - self.limits.dedicated_head - failed < self.limits.minimum
 
@@ -421,7 +460,10 @@ class Roster:
             parts.append(
                 f"{'waiting for' if count < self.limits.minimum else 'without'} {fold(missing, most=8)}"
             )
-        elif (short := self.limits.minimum - len(self.seated)) > 0:
+        out = [member.name for member in self.members.values() if member.quarantine]
+        if out:
+            parts.append(f"{fold(out, most=8)} quarantined")
+        elif not missing and (short := self.limits.minimum - len(self.seated)) > 0:
             parts.append(f"waiting for {short} more")
         slow = [self.members[rank] for rank in sorted(self.seated - self.ready)]
         if blocked := next((member for member in slow if member.report.unready), None):
@@ -440,10 +482,15 @@ class Roster:
                 self.role(m),
                 m.state,
                 m.report.restarts,
-                m.report.unready or m.report.remark,
+                _reason(m),
             )
             for rank, m in sorted(self.members.items())
         ]
+
+
+def _reason(member: Member) -> str:
+    finding = member.quarantine or member.report.suspicion
+    return finding.reason if finding else member.report.unready or member.report.remark
 
 
 def _store(node: Compatibility) -> str:

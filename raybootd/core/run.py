@@ -118,7 +118,9 @@ class Run(Struct):
         if claim.outcome:
             return cls(claim.run, head, incarnation, 0.0, claim, "recording")
         fence = lease_began_by + policy.lease + LEASE_GRACE + FENCE_MARGIN
-        return cls(claim.run, head, incarnation, 0.0 if claim.claimant == incarnation else fence, claim)
+        return cls(
+            claim.run, head, incarnation, 0.0 if claim.claimant == incarnation or claim.over else fence, claim
+        )
 
     @property
     def attempt(self) -> int:

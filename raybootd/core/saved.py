@@ -7,6 +7,7 @@ and none may change its type or its stored name.
 from msgspec import Struct, field
 
 from raybootd.core.backoff import Backoff
+from raybootd.core.findings import Quarantine
 from raybootd.core.messages import FORMAT, Assignment, Fault, Leader, Outcome, VoterRecord
 from raybootd.core.ray_names import Kind
 from raybootd.core.run import Run
@@ -62,6 +63,8 @@ class HeadMemory(Struct):
     outcome: Outcome | None = None
     members: int = 0
     command_ran_out_of_memory: bool = False
+    # For each host, the attempts that it was the first to fail.
+    strikes: dict[str, int] = {}
     # Submitted jobs that were still running when the command ended.
     awaited_jobs: list[str] = []
     # Seconds after the stop signal at which the launcher kills a node.
@@ -81,6 +84,11 @@ class Saved(Struct, kw_only=True):
     # `raybootd stop` came while there was no head.
     stop_ordered: bool = False
     outcome: Outcome | None = None
+    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
+    suspicion: Quarantine | None = None
+    quarantine: Quarantine | None = None
+    # This node's NVLink domain and its switch; None until they have been looked up.
+    topology: tuple[str, str] | None = None
     # Faults that the head has not heard of yet, with when each was noticed.
     unreported: list[tuple[Fault, float]] = []
     # Counts, under `node|PROCESS|CAUSE` where all of Ray restarted, and `part|PROCESS|CAUSE` otherwise.

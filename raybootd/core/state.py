@@ -158,11 +158,18 @@ class State:
         else:
             self.unready.pop(source, None)
 
+    @property
+    def is_unfit(self) -> bool:
+        """It is quarantined, or about to be."""
+        return self.saved.quarantine is not None or "health" in self.unready
+
     def not_ready(self) -> str:
         """Why this node is not ready; empty if it is."""
         saved, assignment = self.saved, self.saved.assignment
         if saved.failure or self.leaving or saved.outcome:
             return saved.failure or "stopping"
+        if saved.quarantine:
+            return f"quarantined: {saved.quarantine.reason}"
         if assignment is None or not (self.in_touch or self.ray.node_id):
             return self.progress
         if assignment.role == "spare":
@@ -180,6 +187,7 @@ class State:
     def report(self) -> Report:
         me, saved, ray, assignment = self.me, self.saved, self.ray, self.saved.assignment
         stop_signal = self.stop_signal or signal.SIGTERM * saved.stop_ordered
+        domain, switch = saved.topology or ("", "")
         return Report(
             me.hostname,
             me.incarnation,
@@ -204,4 +212,8 @@ class State:
             bring_up=saved.bring_up if "ready" in saved.bring_up else None,
             killed_after=self.killed_after,
             remark=self.ray_limits,
+            suspicion=saved.suspicion,
+            quarantine=saved.quarantine,
+            domain=domain,
+            switch=switch,
         )

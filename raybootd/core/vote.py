@@ -17,6 +17,8 @@ from raybootd.core.state import State
 PATIENCE_WITHOUT_STORE = 3
 DISK_LIMIT = 5.0
 DISK_RETRY = 1.0
+# A voter with bad hardware stands only once the others have had this long to.
+LAST_RESORT_AFTER = 5.0
 
 
 def _promise(record: VoterRecord) -> object:
@@ -45,6 +47,7 @@ class Voter:
         self._suspect: Leader | None = None
         self._watch = HeadWatch(config.silence_timeout, 1 if config.store else PATIENCE_WITHOUT_STORE)
         self._probing = False
+        self._headless_since = state.now
         self._silent_rank: int | None = None
         self._accused: tuple[Leader, Fault, float] | None = None
 
@@ -129,7 +132,11 @@ class Voter:
         self._keep_disk()
         # A lone voter stands even when it has failed, since no one else could tell the others.
         unfit = bool(saved.failure) and election.rules.voters > 1
-        held_back = state.leaving or saved.outcome or (saved.assignment and saved.assignment.drain)
+        held_back = bool(state.leaving or saved.outcome or (saved.assignment and saved.assignment.drain))
+        if self._headless_since == math.inf or election.head:
+            self._headless_since = math.inf if election.head else state.now
+        if state.is_unfit and election.rules.voters > 1 and not held_back:
+            held_back = not state.passed(self._headless_since + LAST_RESORT_AFTER)
         eligible = (
             self.rank_confirmed and bool(saved.address) and not (held_back or unfit or self.disk_problem)
         )

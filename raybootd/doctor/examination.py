@@ -40,6 +40,7 @@ class Examination:
         except RaybootdError as error:
             self._note(host.as_finding("rank", error))
         self._note(*host.examine(plan, self._gpus, self._rank))
+        self._note(*await host.hardware(plan, self._rank))
         self._claims = ports.Claims()
         self._sockets, finding = host.open_ray_ports(
             plan, self._rank is not None and self._rank < plan.voters, self._claims

@@ -1,5 +1,6 @@
 """What one host can find out by itself."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -16,10 +17,12 @@ from raybootd import __version__
 from raybootd.config import secret
 from raybootd.config.plan import Plan
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, checks, folders, ports
+from raybootd.host import addresses, checks, folders, health, ports, quarantine
 from raybootd.host.checks import Finding
 from raybootd.host.gpus import Gpus
+from raybootd.host.health import rdma
 from raybootd.rayctl import arguments, environment, internals
+from raybootd.rayctl.subject import subject
 from raybootd.rayctl.surprises import surprises
 
 
@@ -43,6 +46,8 @@ def traits(plan: Plan, address: str, gpus: Gpus) -> dict[str, str]:
     found["{} GPUs"] = str(len(visible))
     if visible:
         found |= {"GPU model {}": ", ".join(sorted({gpu.model for gpu in visible})), "driver {}": gpus.driver}
+    if active := rdma.summary(Path("/sys")):
+        found["active RDMA ports: {}"] = active
     return found
 
 
@@ -61,6 +66,32 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
         checks.gpu_count(gpus, None if exempt else plan.settings.gpus),
         checks.gpu_holders(gpus),
     ]
+
+
+async def hardware(plan: Plan, rank: int | None) -> list[Finding]:
+    """One look by each of the agent's own checks, and a quarantine that is in force."""
+    try:
+        node = folders.node_folder(folders.state_root(plan.settings.state_dir, os.environ), plan)
+        running = health.checks_of(subject(plan, rank, folders.temp_folder(node, os.environ), node))
+        kept = quarantine.read(node)
+    except (RaybootdError, OSError):
+        return []  # the check of the folders says why
+    found = (
+        [Finding("quarantine", "fault", kept.reason, "mend that, then `raybootd undrain` this node")]
+        if kept
+        else []
+    )
+    for check, findings in zip(
+        running, await asyncio.gather(*(check.look() for check in running)), strict=True
+    ):
+        check.close()
+        for finding in findings:
+            counts = finding.severity == "fault" and not finding.is_ignored(plan.settings.health_ignore)
+            remedy = f"a node would be quarantined for it, unless --health-ignore has {check.name}" * counts
+            found.append(Finding(check.name, "fault" if counts else "warning", finding.text, remedy))
+        if not findings:
+            found.append(Finding(check.name, "ok", "the health check finds nothing"))
+    return found
 
 
 def _ray_internals(version: str) -> Finding:

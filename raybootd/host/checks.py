@@ -16,8 +16,6 @@ FEW_PROCESSES = 4096
 SMALL_SHM = 1 << 30
 _CAP_IPC_LOCK = 14
 LITTLE_DISK = 1 << 30
-# With less than this, writes fail now or in a moment.
-FULL_DISK = 1 << 20
 # Under this many processes and threads, Ray does not even start.
 TOO_FEW_PROCESSES = 1024
 
@@ -94,23 +92,16 @@ def disk(check: str, folder: Path) -> Finding:
     )
 
 
-def full_disk(*folders: Path) -> str:
-    """Why one of these folders cannot be written to; empty if all can."""
-    for folder in folders:
-        disk = os.statvfs(folder)
-        if disk.f_flag & os.ST_RDONLY:
-            return f"the disk of {folder} has turned read-only"
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < FULL_DISK:
-            return f"the disk of {folder} is full"
-        if disk.f_files and not disk.f_favail:
-            return f"the disk of {folder} has no inodes left"
-    return ""
-
-
 def exhausted(*folders: Path) -> str:
     """What this host has too little of for Ray to run; empty if nothing."""
+    from raybootd.host.health.disk import trouble  # with asyncio, which a keeper is spared
+
     limit = limits.processes()
-    return str(processes()) if limit is not None and limit < TOO_FEW_PROCESSES else full_disk(*folders)
+    return (
+        str(processes())
+        if limit is not None and limit < TOO_FEW_PROCESSES
+        else next(filter(None, map(trouble, folders)), "")
+    )
 
 
 def vllm_address(address: str) -> list[Finding]:

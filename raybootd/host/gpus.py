@@ -22,6 +22,8 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str = ""
     # The names of its MIG instances.
     instances: tuple[str, ...] = ()
+    # Its NVLink domain, as NVIDIA labels it: `<cluster UUID>.<clique id>`.
+    domain: str = ""
 
 
 class Gpus(msgspec.Struct, frozen=True):
@@ -144,7 +146,25 @@ def _describe(index: int) -> Gpu:
                     pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
                 )
     uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, model, pids, instances=tuple(instances))
+    return Gpu(index, uuid, model, pids, instances=tuple(instances), domain=_domain(handle))
+
+
+def _domain(handle: object) -> str:
+    import ctypes
+    import uuid
+
+    import pynvml
+
+    with contextlib.suppress(pynvml.NVMLError):
+        fabric = pynvml.c_nvmlGpuFabricInfoV_t()
+        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(fabric))
+        if (
+            fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
+            and not fabric.status
+            and any(fabric.clusterUuid)
+        ):
+            return f"{uuid.UUID(bytes=bytes(fabric.clusterUuid))}.{fabric.cliqueId}"
+    return ""
 
 
 if __name__ == "__main__":

@@ -149,6 +149,10 @@ def lacking_options() -> list[str]:
     return [name for name in internals.HIDDEN_FLAGS if known and name not in known]
 
 
+def user_labels(plan: Plan) -> dict[str, Any]:
+    return _mapping("--labels", user_options(plan, "worker"))
+
+
 def has_dashboard(plan: Plan) -> bool:
     return (user_options(plan, "head").get("--include-dashboard") or "").lower() not in ("false", "0", "no")
 
@@ -159,7 +163,16 @@ def fixed_ports(options: Options) -> dict[str, int]:
     return {name: port for name, port in given.items() if port}
 
 
-def build(plan: Plan, kind: Kind, rank: int, name: str, address: str, claims: ports.Claims) -> Start:
+def build(
+    plan: Plan,
+    kind: Kind,
+    rank: int,
+    name: str,
+    address: str,
+    claims: ports.Claims,
+    found_labels: dict[str, str] | None = None,
+    no_tasks: bool = False,
+) -> Start:
     """Raises RaybootdError if a port that the user fixed is taken."""
     user = user_options(plan, kind)
     resources = _resources(plan, kind, rank, user)
@@ -171,12 +184,15 @@ def build(plan: Plan, kind: Kind, rank: int, name: str, address: str, claims: po
         ours |= {"--min-worker-port": str(workers[0]), "--max-worker-port": str(workers[-1])}
     if kind != "worker":
         ours |= {"--head": None, "--dashboard-host": address}
-    labels = _mapping("--labels", user) | {RANK_LABEL: rank, NAME_LABEL: _label(name)}
+    labels = {key: _label(value) for key, value in (found_labels or {}).items() if value}
+    labels |= _mapping("--labels", user) | {RANK_LABEL: str(rank), NAME_LABEL: _label(name)}
     if kind == "bare head":
         labels[BARE_LABEL] = "true"
     options = ours | user | {key: str(port) for key, port in chosen.items() if key.startswith("--")}
     if kind == "bare head" or (plan.settings.dedicated_head and rank == 0):
         options["--resources"] = json.dumps(_NO_ACCELERATORS | _mapping("--resources", user))
+    if no_tasks:
+        options |= {"--num-cpus": "0", "--num-gpus": "0", "--resources": json.dumps(_NO_ACCELERATORS)}
     options["--labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
     for lacking in lacking_options():
         options.pop(lacking, None)

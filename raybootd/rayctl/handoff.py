@@ -54,6 +54,14 @@ def read_progress(folder: Path) -> Progress | None:
     return None
 
 
+def progress_version(folder: Path) -> tuple[int, int] | None:
+    """Changes each time that the file is written."""
+    with contextlib.suppress(OSError):
+        found = (folder / "progress.json").stat()
+        return found.st_ino, found.st_mtime_ns
+    return None
+
+
 def clear(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for name in ("orders.json", "progress.json"):

@@ -174,5 +174,6 @@ def test_the_last_line_names_the_host_on_which_a_worker_failed(hosts, doom, word
     job = "import ctypes, ray\n@ray.remote(label_selector={'raybootd/name': 'node1'})\n"
     job += f"class A:\n    def go(self): {doom}\n"
     runs = net.everywhere("run", *NO_DASHBOARD, "--", "python", "-c", job + "ray.get(A.remote().go.remote())")
-    assert [run.wait() for run in runs] == [1, 1]
+    # If the disk check is the first to notice, the node is quarantined, and too few are left.
+    assert [run.wait() for run in runs] in ([1, 1], [69, 69] * ("disk" in words))
     assert [words in run.last_line for run in runs] == [True, True]

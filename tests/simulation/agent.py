@@ -51,12 +51,20 @@ class Agent:
         if host.rank < config.voters:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
             record = host.vote[1] if usable else self.saved.vote or VoterRecord()
-        post(events.Connected(record))
+        post(events.Connected(record, None if self.saved.topology else host.quarantine, host.topology))
+        self.look()
         post(events.HostChecked())
         if not self.saved.address:
             post(events.AddressChosen(host.name, "simulated"))
         if record:
             post(events.RankConfirmed())
+
+    def look(self):
+        self.post(events.HealthLooked("nvidia", self.host.findings))
+
+    def look_again(self, effect):
+        self.look()
+        self.later(0.005, events.LookedAgain(effect.number))
 
     # Being scheduled
 
@@ -364,6 +372,8 @@ _HANDLERS = {
     effects.TellSupervisor: _ignore,
     effects.ResumeJobs: _ignore,
     effects.ListJobs: lambda agent, effect: agent.later(0.002, events.JobsListed(())),
+    effects.LookAgain: Agent.look_again,
+    effects.StoreQuarantine: lambda agent, effect: setattr(agent.host, "quarantine", effect.quarantine),
     effects.Reply: Agent.reply,
     effects.StoreVote: Agent.store_vote,
     effects.CallVoter: Agent.call_voter,

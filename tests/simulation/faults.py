@@ -1,8 +1,12 @@
 """The faults that a schedule can do to a cluster. Each also tells the invariants what it may cost."""
 
+from raybootd.core.findings import HealthFinding
 from raybootd.core.messages import Order
 from raybootd.core.ray_names import RAYLET
 from tests.simulation.world import SILENCE
+
+LOST_GPU = HealthFinding("fault", "GPU 1 is lost", check="nvidia")
+XID_79 = HealthFinding("fault", "GPU 1 fell off the bus (Xid 79)", 79, True, "nvidia")
 
 
 class Faults:
@@ -172,6 +176,28 @@ class Faults:
         self.world.after(seconds, setattr, host, "ray_never_starts", False)
         self.extra_time = 130.0
         self.kill_raylet(host)
+
+    # Hardware
+
+    def break_gpu(self, host, seconds, finding=LOST_GPU):
+        """A command that uses the host fails of it, perhaps before the check has noticed."""
+        self._did(host, f"{finding.text}, for {seconds}s", True, True)
+        if host.rank < self.world.shape.voters:
+            self.promises.excuse_all()  # it may be head by the time that it is quarantined
+        self.promises.ray_was_hit.add(host)
+        host.findings = (finding,)
+        self.world.after(0.05 if finding.once else 2.0, lambda: host.agent and host.agent.look())
+        self.world.after(max(seconds, 2.5), self._mend_gpu, host)
+        for command in self.promises.commands:
+            command.raylet_gone(self._starter(host))
+
+    def _mend_gpu(self, host):
+        host.findings = ()
+        if host.agent:
+            host.agent.look()
+
+    def raise_xid(self, host, seconds):
+        self.break_gpu(host, seconds, XID_79)
 
     # Operators
 

@@ -25,6 +25,9 @@ class Host:
         self.stalled_writes = []
         self.out_of_descriptors = False
         self.ray_never_starts = False
+        # What its health check finds, and the quarantine file.
+        self.findings, self.quarantine = (), None
+        self.topology = "", ""
         # The outcome with which each of its lives has ended.
         self.exits = []
 
@@ -40,7 +43,7 @@ class Host:
         if self.keeper:
             self.keeper.end()
         if wipe:
-            self.vote = None
+            self.vote = self.quarantine = None
 
     def mend_disk(self):
         self.disk = "well"

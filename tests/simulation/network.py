@@ -1,6 +1,7 @@
 """TCP between hosts, as the agents see it: calls that are lost, late, repeated, held, refused or broken."""
 
 from raybootd.core.events import CallFailed, Request, RequestOver
+from raybootd.core.head.orders import AskNode
 from raybootd.core.node import AskHead
 from raybootd.core.silence import Probe
 
@@ -109,6 +110,9 @@ class Network:
         if isinstance(reply.answer, AskHead) and reply.answer.head:
             head = self.world.hosts[reply.answer.head.rank]
             self.call(call.server, head, call.route, call.message, lambda answer: self._finish(call, answer))
+        elif isinstance(reply.answer, AskNode):
+            node = self.world.hosts[int(reply.answer.address[4:])]
+            self.call(call.server, node, "recheck", call.message, lambda answer: self._finish(call, answer))
         else:
             self._send_back(call, CallFailed(reply.error) if reply.error else reply.answer, tries=6)
 

@@ -153,7 +153,9 @@ class RayWorld:
     def raylets_of(self, head):
         table = self.gcs[head.rank].table if head.rank in self.gcs else {}
         return [
-            raylet for raylet in table.values() if raylet.raylet_runs and raylet.order.kind != "bare head"
+            raylet
+            for raylet in table.values()
+            if raylet.raylet_runs and raylet.order.kind != "bare head" and not raylet.order.no_tasks
         ]
 
     def mark_dead(self, gcs, node_id, why):

@@ -33,6 +33,8 @@ PRECISE = {
     "restart_service": 1,
 }
 ANY = PRECISE | {"split": 8, "cut_links": 4, "block_one_way": 3, "lose_messages": 3, "stop": 1}
+# One schedule in eight has these too.
+HARDWARE = {"break_gpu": 12, "raise_xid": 12}
 
 
 def shape_from(dice):
@@ -54,8 +56,8 @@ def shape_from(dice):
     )
 
 
-def play(world, dice):
-    faults, kinds = Faults(world), dice.choice([PRECISE, ANY])
+def play(world, dice, more_kinds):
+    faults, kinds = Faults(world), dice.choice([PRECISE, ANY]) | more_kinds
     for host in world.hosts:
         world.after(dice.random() * 0.5, host.power_on)
     world.pass_time(dice.choice([0.6, 1.5, 4.0, 4.0, 4.0]))
@@ -93,7 +95,7 @@ def _trouble(world):
         assignment = host.agent and host.agent.loop.snapshot.assignment
         if host.keeper is None and host.exits and host.exits[-1] and host.exits[-1].code == 0:
             host.power_on()
-        elif assignment and assignment.drain:
+        elif assignment and (assignment.drain or host.agent.saved.quarantine):
             world.order(host.rank, "undrain", Order(node=host.name))
     if len(heads := world.heads()) != 1:
         return f"the heads are {[host.name for host in heads]}"
@@ -120,7 +122,7 @@ def run_seed(seed):
     dice = random.Random(seed)
     world = World(shape_from(dice), seed)
     try:
-        play(world, dice)
+        play(world, dice, HARDWARE if seed % 8 == 7 else {})
     except Exception as error:  # noqa: BLE001  a crash of the core is a finding like any other
         return world, error
     return world, None

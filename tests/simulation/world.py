@@ -25,6 +25,7 @@ class Shape:
     maximum: int | None = None
     store: bool = False
     retries: int = 0
+    health_ignore: tuple[str, ...] = ()
     command_seconds: float = 20.0
     command_code: int = 0
     # The command fails when a raylet that it began with has gone.
@@ -46,6 +47,7 @@ class Shape:
             join_timeout=25.0,
             grace=3.0,
             retries=self.retries,
+            health_ignore=self.health_ignore,
             node_restarts=3 if self.mode == "run" else None,
             command=("train",) if self.mode == "run" else (),
         )

@@ -27,6 +27,7 @@ _NODE_STATES = (
     "lost",
     "spare",
     "missing",
+    "quarantined",
 )
 _CLUSTER_STATES = ("forming", "ready", "degraded", "stopping")
 _REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed")
@@ -76,6 +77,7 @@ class Metrics(Collector):
         )
         yield _gauges("probe_duration_seconds", "How long the last probe took.", "probe", node.probe_seconds)
         yield self._restarts()
+        yield from self._health()
         rejected = CounterMetricFamily(
             "raybootd_rejected_requests", "Requests that were refused.", labels=["reason"]
         )
@@ -100,6 +102,21 @@ class Metrics(Collector):
         for labels, count in counts.most_common():
             family.add_metric(labels, count)
         return family
+
+    def _health(self) -> Iterator[Metric]:
+        snapshot = self._context.snapshot
+        quarantine = snapshot.report.quarantine
+        out = GaugeMetricFamily(
+            "raybootd_node_quarantined", "1 while this node is quarantined.", labels=["kind", "reason"]
+        )
+        out.add_metric([quarantine.kind, quarantine.reason] if quarantine else ["", ""], bool(quarantine))
+        yield out
+        findings = CounterMetricFamily(
+            "raybootd_health_findings", "What the hardware checks have found.", labels=["check", "severity"]
+        )
+        for labels, count in ({("disk", "fault"): 0} | snapshot.findings).items():
+            findings.add_metric(labels, count)
+        yield findings
 
     def _cluster(self, census: Census) -> Iterator[Metric]:
         counts, state = Counter(census.nodes), census.state

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from raybootd.agent import variables
 from raybootd.agent.context import LOOK_AGAIN, Context
 from raybootd.core.follow import HEAD_PATIENCE, HOLD
+from raybootd.core.head.orders import AskNode
 from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
 from raybootd.core.node import AskHead
 from raybootd.errors import RaybootdError
@@ -42,6 +43,7 @@ class Routes:
         server.signed("GET", "/v1/status", Order, self._status)
         server.signed("POST", "/v1/status", Order, self._status)
         server.signed("POST", "/v1/env", Order, self._env)
+        server.signed("POST", "/v1/recheck", Order, lambda order: context.ask("recheck", order))
         server.signed("POST", "/v1/wait", Order, self._wait)
         answers = {"targets": list[Target], "timeline": dict[str, dict[str, float]], "why": Answer}
         for route, kind in answers.items():
@@ -85,6 +87,10 @@ class Routes:
     async def _ask_head(self, route: str, kind: Any, order: Order, timeout: float = ORDER_TIMEOUT) -> Any:
         context = self._context
         answer = await context.ask(route, order)
+        if isinstance(answer, AskNode):
+            return await context.directory.client.call(
+                answer.address, answer.port, "/v1/recheck", order, kind, timeout
+            )
         if not isinstance(answer, AskHead):
             return answer
         if answer.head is None:
@@ -125,7 +131,8 @@ class Routes:
         snapshot = self._context.snapshot
         assignment, report = snapshot.assignment, snapshot.report
         spare = assignment is not None and assignment.role == "spare"
-        state = report.phase if snapshot.not_ready else "ready"
+        state = "quarantined" if report.quarantine else report.phase if snapshot.not_ready else "ready"
+        reason = report.quarantine.reason if report.quarantine else ""
         me = NodeStatus(
             snapshot.name,
             report.rank or 0,
@@ -133,6 +140,7 @@ class Routes:
             "spare" if spare else "worker",
             state,
             report.restarts,
+            reason,
         )
         return Status(
             cluster=self._context.plan.cluster,

@@ -1,8 +1,9 @@
-"""The checks of `doctor`, as a node starts. Only a wrong number of GPUs holds Ray back; the rest are said in passing."""
+"""The checks of `doctor`, as a node starts. Ray waits for those of the hardware; the rest are said in passing."""
 
 import contextlib
 import os
 
+from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.context import Context
 from raybootd.config import secret
 from raybootd.core.events import HostChecked
@@ -11,16 +12,18 @@ from raybootd.host import checks, gpus
 from raybootd.rayctl.surprises import surprises
 
 
-async def check_host(context: Context, first_start: bool) -> HostChecked:
+async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | None) -> HostChecked:
+    """`found` is None for a node that an earlier agent has checked already."""
     plan, me, name = context.plan, context.me, context.snapshot.name
     if me.first_agent and not (plan.local_nodes and me.rank):
         with contextlib.suppress(OSError):
             for finding in await context.disk.run(_limits, context):
                 if finding.level != "ok":
                     context.journal.say(f"{name}: {finding}", "warning")
+    await hardware.start()
     exempt = plan.settings.dedicated_head and me.rank == 0
-    if plan.settings.gpus is not None and first_start and not exempt:
-        count = checks.gpu_count(await gpus.survey(), plan.settings.gpus)
+    if plan.settings.gpus is not None and found and not (exempt or context.snapshot.report.quarantine):
+        count = checks.gpu_count(found, plan.settings.gpus)
         if count.level == "fault":
             return HostChecked(Fault(name, "GPUs", f"is refused: it {count}"))
     return HostChecked()

@@ -4,10 +4,10 @@ import asyncio
 import socket
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.agent.threads import Lane
 from raybootd.core.effects import UseStore
 from raybootd.core.events import StoreUsed
 from raybootd.errors import RaybootdError
+from raybootd.host.threads import Lane
 from raybootd.rayctl.store import Store, Superseded, voters_of
 
 LIMIT = 60.0

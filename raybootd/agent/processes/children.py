@@ -73,6 +73,8 @@ class Children:
         children = {name: self._describe(name, child) for name, child in kept.items()}
         if changed or children != self._told:
             self._told = children
+            for name in [name for name, child in children.items() if child.status is not None]:
+                self._rays.starter_ended(name)
             self._context.post(
                 events.ChildrenChanged(children, self._keeper.stop_signal, self._keeper.kill_follows)
             )

@@ -10,6 +10,7 @@ from raybootd.agent.context import Context, Handlers
 from raybootd.agent.processes.ray_watch import RayWatch
 from raybootd.core import effects, events
 from raybootd.core.hostlist import join_port
+from raybootd.core.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, limits, ports
 from raybootd.rayctl import arguments, environment, handoff
@@ -41,11 +42,21 @@ class Rays:
         head = snapshot.assignment.lead.address if snapshot.assignment else address
         loopback, temp = variables.on_loopback(context), context.folders.ray_temp(effect.name)
 
+        labels = {DOMAIN_LABEL: snapshot.report.domain, SWITCH_LABEL: snapshot.report.switch}
         endpoints = variables.ray_endpoints(context)
 
         def give_orders() -> arguments.Start:
             context.folders.restore()
-            start = arguments.build(context.plan, effect.kind, effect.rank, snapshot.name, address, claims)
+            start = arguments.build(
+                context.plan,
+                effect.kind,
+                effect.rank,
+                snapshot.name,
+                address,
+                claims,
+                labels,
+                effect.no_tasks,
+            )
             env = start.env | environment.for_address(address, addresses.own().get(address), head)
             env |= environment.for_store(effect.store_folder) if effect.store_folder else {}
             # So that a task's child process joins this cluster, and Serve's commands find it.
@@ -79,6 +90,10 @@ class Rays:
         self._watches[name] = RayWatch(context, name, effect.launch, faults)
         context.start(self._watches[name].run(), ("watch", name))
 
+    def starter_ended(self, name: str) -> None:
+        if watch := self._watches.get(name):
+            watch.news.set()
+
     def stop_watching(self, name: str) -> None:
         self._watches.pop(name, None)
         for work in ("watch", "drain"):
@@ -107,7 +122,7 @@ class Rays:
 
     async def _drain(self, effect: effects.DrainRay) -> events.DrainAnswered:
         try:
-            await Rpc(*effect.gcs, self._context.keys.ray_token).drain(effect.node_id)
+            await Rpc(*effect.gcs, self._context.keys.ray_token).drain(effect.node_id, effect.deadline)
         except RayError as error:
             return events.DrainAnswered(effect.name, str(error))
         return events.DrainAnswered(effect.name)

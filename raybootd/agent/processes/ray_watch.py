@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +16,6 @@ from raybootd.core.messages import Fault
 from raybootd.core.ray import EXAM_PERIOD
 from raybootd.core.ray_names import GCS, RAYLET
 from raybootd.core.saved import RayLaunch
-from raybootd.host import checks
 from raybootd.keeper import tree
 from raybootd.net import probes
 from raybootd.rayctl import agents, handoff
@@ -36,18 +36,37 @@ class RayWatch:
         self._address = context.snapshot.report.address
         self.progress = handoff.Progress(launch.node_id)
         self._reading = asyncio.Lock()
+        # Set when the starter has written its file again, or has ended.
+        self.news = asyncio.Event()
+        self._over = threading.Event()
 
     async def run(self) -> None:
+        threading.Thread(target=self._watch_file, args=(asyncio.get_running_loop(),), daemon=True).start()
+        try:
+            await self._follow()
+        finally:
+            self._over.set()
+
+    def _watch_file(self, loop: asyncio.AbstractEventLoop) -> None:
+        """In a thread, which costs an idle node less than a turn of the event loop for each look."""
+        folder, seen = self._context.folders.state / self._name, None
+        while not self._over.wait(POLL if self.progress.node_id else POLL_STARTING):
+            if (version := handoff.progress_version(folder)) != seen:
+                seen = version
+                loop.call_soon_threadsafe(self.news.set)
+
+    async def _follow(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_examining())
             watched: set[int] = set()
             while True:
+                self.news.clear()
                 await self._read_progress()
                 for name in SERVERS.keys() & self.progress.pids.keys() if self.progress.node_id else ():
                     if (pid := self.progress.pids[name]) not in watched:
                         watched.add(pid)
                         tasks.create_task(self._watch_port(name, pid))
-                await asyncio.sleep(POLL if self.progress.node_id else POLL_STARTING)
+                await self.news.wait()
 
     async def _read_progress(self) -> None:
         context = self._context
@@ -128,8 +147,6 @@ class RayWatch:
         with contextlib.suppress(OSError):
             if self._name == "ray":
                 found = await context.disk.run(self.faults.of_workers, self.progress, since)
-            if full := await context.disk.run(checks.full_disk, context.folders.temp, context.folders.state):
-                found = Fault(context.snapshot.name, "disk", full)
         return replace(exam, asked=True, worker_fault=found)
 
 

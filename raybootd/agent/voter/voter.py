@@ -4,12 +4,12 @@ import msgspec
 from msgspec.structs import replace
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.agent.threads import Lane
 from raybootd.core.effects import CallVoter, StoreVote
 from raybootd.core.events import VoterReplied, VoteStored
 from raybootd.core.messages import FORMAT, VoterRecord, VoterReply, VoterRequest
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import write_whole
+from raybootd.host.threads import Lane
 
 CALL_TIMEOUT = 2.0
 

@@ -64,6 +64,19 @@ class Command:
         """No other head could carry the run on. A claim that no majority has stored yet does not rule that out."""
         return self.policy.final(self.run.attempt - (self.run.phase == "claiming"))
 
+    def can_move(self) -> bool:
+        """Whether another head could take the run over now. Call it until it can."""
+        run, claim = self.run, self.run.claim
+        if run.phase != "waiting" or self._supervisor.stage(NAME) is not Stage.ABSENT:
+            return False
+        if claim is None or claim.claimant != self._state.me.incarnation:
+            return True
+        if not claim.over:
+            run.claim = replace(claim, over=True)
+            self._voter.claim(run.claim)
+        confirmed = self._voter.confirmed_claim
+        return bool(confirmed and confirmed.over)
+
     def decide(self) -> None:
         state, run = self._state, self.run
         if self._memory.killed_after is not None:
@@ -101,6 +114,8 @@ class Command:
                 if number:
                     state.do(Signal(NAME, number))
             case Retry(reason):
+                if cause := self._memory.verdict.cause(state.now):
+                    self._rendezvous.quarantines.attempt_failed(cause)
                 state.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
 
     def _keep_running(self) -> None:

@@ -4,7 +4,7 @@ import math
 
 from raybootd.core.effects import Spawn
 from raybootd.core.head.command import Command
-from raybootd.core.head.rendezvous import LIVE_PROGRESS, Notice, Rendezvous
+from raybootd.core.head.rendezvous import LIVE_PROGRESS, RETURN_LIMIT, Notice, Rendezvous
 from raybootd.core.head.table import Table
 from raybootd.core.messages import ClusterState
 from raybootd.core.rays import Rays
@@ -20,8 +20,10 @@ HOOK = "on-missing"
 MISSING_AFTER = 3
 MISSING_LONGEST = 3600.0
 STEP_ASIDE_LIMIT = 10.0
+# How long a new head waits for all nodes before it chooses among them by their domains.
+GATHERING = 10.0
 # Some decisions look at every member, so a large cluster makes them less often.
-MEMBERS_A_SECOND = 20_000
+MEMBERS_A_SECOND = 10_000
 
 
 class Head:
@@ -43,7 +45,7 @@ class Head:
         self.command = (
             Command(state, voter, rays, supervisor, self.rendezvous) if state.config.mode == "run" else None
         )
-        self._decide_at = 0.0
+        self._decided_at, self._began = 0.0, state.now
         self._missing_wait, self._hook_at = 0.0, math.inf
         # The reason, the voter that should follow, and when to resign even if Ray has not stopped.
         self._stepping_aside: tuple[str, int | None, float] | None = None
@@ -51,8 +53,14 @@ class Head:
 
     def decide(self) -> None:
         state, members = self._state, len(self.roster.members)
-        if members <= LIVE_PROGRESS or state.passed(self._decide_at):
-            self._decide_at = state.now + members / MEMBERS_A_SECOND
+        # The rounds of one step count as one decision.
+        same_step = state.now == self._decided_at
+        if (
+            members <= LIVE_PROGRESS
+            or same_step
+            or state.passed(self._decided_at + members / MEMBERS_A_SECOND)
+        ):
+            self._decided_at = state.now
             self._review()
         self.rendezvous.answer_polls()
         self.table.decide()
@@ -79,7 +87,20 @@ class Head:
             self.everyone_left = bool(memory.outcome) and all(
                 m.gone or m.refusal or m.rank == roster.head_rank for m in roster.members.values()
             )
-        progress = roster.progress() + (f"; {self.table.error}" if self.table.error else "")
+        everyone_came = len(roster.members) >= len(state.config.expected)
+        if self.rendezvous.knows_everyone and (everyone_came or state.passed(self._began + RETURN_LIMIT)):
+            self.rendezvous.quarantines.decide()
+        if roster.gathering and (everyone_came or state.passed(self._began + GATHERING)):
+            roster.gathering = False
+            if roster.seating:
+                roster.open_seats()
+        if state.saved.quarantine and not (memory.outcome or self._stepping_aside):
+            self._leave_bad_host()
+        progress = (
+            roster.progress()
+            + self.rendezvous.quarantines.remark
+            + (f"; {self.table.error}" if self.table.error else "")
+        )
         run, final, roll = "", False, 0
         if command := self.command:
             self.rendezvous.publish(self.rendezvous.notice, progress)
@@ -97,6 +118,13 @@ class Head:
             state.progress = progress
         if state.config.on_missing:
             self._call_on_missing(state.config.on_missing)
+
+    def _leave_bad_host(self) -> None:
+        """Until another voter can take over, this node stays head and runs no tasks."""
+        state = self._state
+        state.passed(state.now + 1.0)  # nothing else tells when a successor appears
+        if self._voter.has_successor() and (self.command is None or self.command.can_move()):
+            self.step_aside("it is quarantined", None)
 
     def _cluster_state(self) -> ClusterState:
         if self.memory.outcome or self.memory.stop_signal:

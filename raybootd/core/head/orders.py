@@ -24,6 +24,13 @@ class Census(Struct, frozen=True):
     failover_possible: bool
 
 
+class AskNode(Struct, frozen=True):
+    """The reply to `undrain` for a quarantined node, which must first check itself."""
+
+    address: str
+    port: int
+
+
 class Orders:
     """Each method is the route of its name. It raises RaybootdError to refuse."""
 
@@ -105,9 +112,11 @@ class Orders:
         self._roster.set_drain(member, True)
         return Answer(True, f"{member.name} takes no new work, and leaves Ray once its work has ended")
 
-    def undrain(self, order: Order) -> Answer:
+    def undrain(self, order: Order) -> Answer | AskNode:
         member = self._member(order.node)
         self._roster.set_drain(member, False)
+        if member.quarantine:
+            return AskNode(member.report.address, member.report.port)
         late = (
             ", once its work has ended: Ray cannot call off a drain"
             if member.report.phase == "draining"

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from raybootd.core import roster as seats
 from raybootd.core.effects import CheckRival, Reply, Say
 from raybootd.core.events import RivalChecked
+from raybootd.core.head.quarantines import Quarantines
 from raybootd.core.messages import Assignment, ClusterState, Fault, Join, JoinReply, Leader, Outcome, Session
 from raybootd.core.roster import Limits, Member, Roster
 from raybootd.core.saved import HeadMemory
@@ -49,6 +50,8 @@ class Rendezvous:
         self.roster = Roster(
             limits, replace(state.me.compatibility, ray=memory.ray), lead.rank, state.me.hostname
         )
+        self.roster.gathering = config.maximum is not None and len(config.expected) > config.maximum
+        self.quarantines = Quarantines(state, self.roster, memory)
         self.notice = Notice(lead, outcome=memory.outcome)
         self.progress = self.roster.progress()
         # For the table: members whose new raylet Ray has not been asked about, and nodes to mark dead.
@@ -120,6 +123,7 @@ class Rendezvous:
         news = known is None or known.report != report or known.lost or known.doubted
         member, effects = self.roster.report(report)
         member.reported_at = join.sent
+        self.quarantines.reported(member)
         self.roster.poll_opened(member)
         self._held[number] = member, join
         self._held_by_rank.setdefault(member.rank, []).append(number)
@@ -172,6 +176,8 @@ class Rendezvous:
             final=notice.final,
             roll=notice.roll,
             outcome=notice.outcome,
+            quarantine=member.ordered_out,
+            spared=member.spared,
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
         return JoinReply(assignment, f"{hash((assignment, live)):x}", self.progress)

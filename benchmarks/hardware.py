@@ -1,0 +1,101 @@
+"""From a hardware fault to the node marked out, and what the checks cost: `python -m benchmarks.hardware [ROUNDS]`.
+
+NVML and sysfs are stand-ins, so this measures raybootd and Ray, and not a driver.
+"""
+
+import json
+import statistics
+import sys
+import time
+
+from benchmarks.at_rest import COST
+from benchmarks.report import save
+from tests.hardware import FakeGpus, FakePort
+from tests.hosts import NO_DASHBOARD, Net, until
+
+# Each attempt writes when it began. The first fails when node1's raylet goes.
+JOB = """
+import os, sys, time
+print("began", time.time(), flush=True)
+if os.environ["RAYBOOTD_ATTEMPT"] == "0":
+    import ray
+    Actor = type("Actor", (), {"work": lambda _: time.sleep(0.05)})
+    actor = ray.remote(label_selector={"raybootd/name": "node1"})(Actor).remote()
+    ray.get(actor.work.remote())
+    print("working", flush=True)
+    while True:
+        ray.get(actor.work.remote())
+"""
+
+
+def quarantined_at(host, count: int) -> float:
+    """When its journal said so for that time."""
+
+    def times() -> list[float]:
+        lines = host.sh("cat /tmp/raybootd-0/*/*/*/logs/*/journal.jsonl").splitlines()
+        return [entry["time"] for entry in map(json.loads, lines) if " is quarantined: " in entry["message"]]
+
+    return until(lambda: times()[count - 1 :], every=1)[0]
+
+
+def marked_out(rounds: int) -> tuple[dict[str, list[float]], dict[str, float]]:
+    with Net(2) as net:
+        gpus, port = FakeGpus(net.folder), FakePort(net.folder / "class")
+        net[1].run("mount", "--bind", net.folder / "class", "/sys/class")
+        line = ("--nodes", "1", *NO_DASHBOARD)
+        net.everywhere("serve", *line, hosts=net[:1])
+        net.everywhere("serve", *line, hosts=net[1:], env=gpus.env)
+        net.until_ready(nodes=1)
+        time.sleep(5)
+        watcher = next(pid for pid, command in net[1].processes().items() if "nvml_watch" in command)
+        cost = json.loads(net[1].run(sys.executable, "-c", COST, watcher).stdout)
+        faults = {
+            "an Xid": (lambda: gpus.xid(1, 79), lambda: None),
+            "a lost GPU": (lambda: gpus.fail("lost", 1), lambda: gpus.mend("lost")),
+            "a dead port": (lambda: port.set(active=False), lambda: port.set(active=True)),
+            "a hung driver": (lambda: gpus.fail("hang"), lambda: gpus.mend("hang")),
+        }
+        seconds, count = {name: [] for name in faults}, 0
+        for number in range(rounds):
+            # A hang takes most of a minute, and varies only with the poll.
+            for name, (strike, mend) in list(faults.items())[: 3 if number else 4]:
+                time.sleep(number * 3 / rounds)  # spread over the polls' periods
+                began, count = time.time(), count + 1
+                strike()
+                seconds[name].append(quarantined_at(net[1], count) - began)
+                mend()
+                until(lambda: net[0].raybootd("undrain", "node1", check=False).returncode == 0)
+    return seconds, cost
+
+
+def running_again() -> float:
+    with Net(3) as net:
+        gpus = [FakeGpus(net.folder, host.name) for host in net]
+        line = ("--nodes", "2", "--retries", "1", *NO_DASHBOARD, "--", "python", "-c", JOB)
+        runs = [net.everywhere("run", *line, hosts=[host], env=gpus[host.index].env)[0] for host in net[:2]]
+        runs[0].says("working")
+        net.everywhere("run", *line, hosts=net[2:], env=gpus[2].env)[0].says("as a spare")
+        time.sleep(5)  # as in a real run, the spare has imported Ray
+        began = time.time()
+        gpus[1].xid(1, 79)
+        assert runs[0].wait() == 0
+        return float(runs[0].out.rpartition("began ")[2].split()[0]) - began
+
+
+def spread(values: list[float]) -> dict[str, float]:
+    figures = {"least": min(values), "median": statistics.median(values), "most": max(values)}
+    return {"rounds": len(values)} | {name: round(value, 2) for name, value in figures.items()}
+
+
+def main(rounds: int = 7) -> None:
+    seconds, cost = marked_out(rounds)
+    figures = {
+        "seconds to quarantined": {name: spread(values) for name, values in seconds.items()},
+        "seconds from an Xid to the command running again": spread([running_again() for _ in range(rounds)]),
+        "the process that watches 8 GPUs": {name: round(value, 2) for name, value in cost.items()},
+    }
+    save("hardware", figures)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

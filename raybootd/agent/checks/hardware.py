@@ -1,0 +1,80 @@
+"""Running the hardware checks for as long as the agent lives, and keeping the quarantine on disk."""
+
+import asyncio
+import contextlib
+
+from raybootd.agent.context import Context, Handlers
+from raybootd.core.effects import LookAgain, StoreQuarantine
+from raybootd.core.events import HealthLooked, LookedAgain
+from raybootd.host import health, quarantine
+from raybootd.rayctl.subject import subject
+
+STORE_RETRY = 5.0
+
+
+class _Schedule:
+    def __init__(self, context: Context, check: health.Running) -> None:
+        self._context, self.check = context, check
+        self.first_look = asyncio.Event()
+        self._hurried = asyncio.Event()
+        # Set when the look that is under way ends, and when the one after it does.
+        self._this_look, self._next_look = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        while True:
+            self._hurried.clear()
+            self._this_look, self._next_look = self._next_look, asyncio.Event()
+            self._context.post(HealthLooked(self.check.name, await self.check.look()))
+            self._this_look.set()
+            self.first_look.set()
+            if self._hurried.is_set():
+                self.check.hurry()
+            elif self.check.period:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._hurried.wait(), self.check.period)
+
+    def look_again(self) -> asyncio.Event:
+        """Set once a look has ended that began after this call."""
+        self._hurried.set()
+        self.check.hurry()
+        return self._next_look
+
+
+class Hardware:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._schedules: list[_Schedule] = []
+        self.handlers: Handlers = {
+            LookAgain: self._look_again,
+            StoreQuarantine: lambda effect: context.start(self._store(effect), "quarantine"),
+        }
+
+    async def start(self) -> None:
+        """Returns once every check has looked."""
+        context, folders = self._context, self._context.folders
+        checks = await asyncio.to_thread(
+            lambda: health.checks_of(subject(context.plan, context.me.rank, folders.temp, folders.state))
+        )
+        self._schedules = [_Schedule(context, check) for check in checks]
+        for schedule in self._schedules:
+            context.start(schedule.run())
+        for schedule in self._schedules:
+            await schedule.first_look.wait()
+
+    async def _look_again(self, effect: LookAgain) -> LookedAgain:
+        looks = {schedule.check.name: schedule.look_again() for schedule in self._schedules}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(effect.limit):
+                for look in looks.values():
+                    await look.wait()
+        return LookedAgain(effect.number, tuple(name for name, look in looks.items() if not look.is_set()))
+
+    async def _store(self, effect: StoreQuarantine) -> None:
+        """A full disk may be the very reason, so this tries until it can."""
+        context = self._context
+        # A cluster on one machine is new each time that it is started.
+        while not context.plan.local_nodes:
+            with contextlib.suppress(OSError):
+                return await context.disk.run(quarantine.write, context.folders.state, effect.quarantine)
+            await asyncio.sleep(STORE_RETRY)
+        return None

@@ -1,0 +1,44 @@
+"""The disks that Ray and raybootd write to."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from raybootd.core.findings import HealthFinding
+from raybootd.host.health.subject import Subject
+
+# With less than this, writes fail now or in a moment.
+FULL = 1 << 20
+
+
+def trouble(folder: Path) -> str:
+    """Why it cannot be written to; empty if it can, or is not there."""
+    with contextlib.suppress(FileNotFoundError):
+        disk = os.statvfs(folder)
+        if disk.f_flag & os.ST_RDONLY:
+            return f"the disk of {folder} has turned read-only"
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < FULL:
+            return f"the disk of {folder} is full"
+        if disk.f_files and not disk.f_favail:
+            return f"the disk of {folder} has no inodes left"
+    return ""
+
+
+class Disks:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+
+    def look(self) -> list[HealthFinding]:
+        """A shared disk fails for every host alike, so taking this one out would mend nothing."""
+        local = [HealthFinding("fault", text) for text in _troubles(self._subject.folders)]
+        return local[:1] + [
+            HealthFinding("warning", text) for text in _troubles(self._subject.shared_folders)
+        ]
+
+
+def _troubles(folders: tuple[Path, ...]) -> Iterator[str]:
+    return filter(None, map(trouble, folders))
+
+
+make = Disks

@@ -1,0 +1,134 @@
+"""What follows from bad hardware, in the simulation."""
+
+import pytest
+
+from raybootd.core.findings import HealthFinding
+from raybootd.core.messages import Order
+from tests.simulation.faults import LOST_GPU, Faults
+from tests.simulation.schedule import settle
+from tests.simulation.stories import attempts, exits, formed, heads, raylets, said
+from tests.simulation.world import Shape, World
+
+WITH_A_SPARE = {"minimum": 2, "maximum": 2}
+RUN = {"mode": "run", "retries": 1, **WITH_A_SPARE}
+
+
+def quarantined(world):
+    return [host.rank for host in world.hosts if host.quarantine]
+
+
+def working(world):
+    return sorted(raylet.host.rank for raylet in world.ray.raylets_of(world.heads()[0]))
+
+
+def spare_of(world):
+    return next(host for host in world.hosts if host.rank not in working(world))
+
+
+def test_a_quarantine_outlasts_a_reload_and_a_reboot_until_undrain_finds_the_host_mended():
+    world, faults = formed(**WITH_A_SPARE)
+    host, spare = world.hosts[working(world)[1]], spare_of(world)
+    faults.break_gpu(host, 40)
+    world.pass_time(4)
+    assert (quarantined(world), working(world)) == ([host.rank], [0, spare.rank])
+    faults.reload(host)
+    world.pass_time(2)
+    faults.reboot(host, 1)
+    world.pass_time(10)
+    world.order(0, "undrain", Order(node=host.name))
+    world.pass_time(40)
+    assert (quarantined(world), said(world, "stays quarantined: GPU 1 is lost")) == ([host.rank], ["node0"])
+    world.order(spare.rank, "undrain", Order(node=host.name))
+    world.pass_time(1)
+    assert (quarantined(world), host.agent.loop.snapshot.not_ready) == ([], "a spare, waiting for a place")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_node_that_fails_at_the_start_never_joins(rank):
+    world = World(Shape(**WITH_A_SPARE))
+    Faults(world).break_gpu(world.hosts[rank], 1000)
+    world.boot()
+    world.pass_time(10)
+    assert (quarantined(world), len(working(world))) == ([rank], 2)
+    assert f"node{rank}" not in said(world, "registers at")
+
+
+@pytest.mark.parametrize("at_the_start", [True, False])
+def test_no_more_than_half_go_for_one_kind_of_finding(at_the_start):
+    world = World(Shape(nodes=5, minimum=1, store=True))
+    world.boot()
+    world.pass_time(0 if at_the_start else 5)
+    for host in world.hosts:
+        Faults(world).break_gpu(host, 1000)
+    world.pass_time(60)
+    assert (len(quarantined(world)), len(world.ready())) == (2, 3)
+    assert "no more than half of the nodes" in world.heads()[0].agent.loop.snapshot.progress
+
+
+def test_a_head_hands_over_first_and_the_others_keep_their_work():
+    world, faults = formed(store=True)
+    before = raylets(world)
+    faults.raise_xid(world.hosts[0], 1)
+    world.pass_time(5)
+    assert (heads(world), raylets(world)) == ([1], {rank: before[rank] for rank in (1, 2)})
+
+
+@pytest.mark.parametrize(("voters", "rank", "runs_on"), [(3, 1, 0), (3, 0, 1), (1, 0, 0)])
+def test_the_command_runs_again_without_the_host_within_seconds(voters, rank, runs_on):
+    world, faults = formed(**RUN, voters=voters)
+    host = world.hosts[working(world)[rank]]
+    faults.raise_xid(host, 1)
+    world.pass_time(5)
+    assert (attempts(world), host.rank in working(world)) == ([(0, 0), (runs_on, 1)], False)
+    settle(world)
+    assert [code for code, _ in exits(world)] == [0, 0, 0]
+
+
+def test_a_command_that_fails_before_the_poll_still_gets_the_right_last_line():
+    world, faults = formed(mode="run", voters=1)
+    faults.break_gpu(world.hosts[2], 1000)
+    settle(world)
+    assert {line.partition(";")[0] for _, line in exits(world)} == {"node2: GPU 1 is lost"}
+
+
+@pytest.mark.parametrize(("severity", "runs"), [("program", 1), ("contained", 2)])
+def test_an_xid_that_leaves_the_host_in(severity, runs):
+    world, faults = formed(mode="run", retries=1)
+    faults.break_gpu(world.hosts[2], 1, HealthFinding(severity, "GPU 0 failed (Xid 31)", 31, True, "nvidia"))
+    settle(world)
+    assert (len(attempts(world)), quarantined(world)) == (runs, [])
+    assert (exits(world)[0] == (1, "node2: GPU 0 failed (Xid 31); then the command exited with code 1")) == (
+        runs == 1
+    )
+
+
+def test_what_is_ignored_is_only_recorded():
+    world, faults = formed(health_ignore=("nvidia",))
+    before = raylets(world)
+    faults.break_gpu(world.hosts[1], 1000, LOST_GPU)
+    world.pass_time(10)
+    assert (raylets(world), said(world, "only recorded"), said(world, "(verdict)")) == (before, ["node1"], [])
+
+
+def test_a_host_that_is_the_first_failure_three_times_is_quarantined():
+    world, faults = formed(mode="run", retries=5, **WITH_A_SPARE)
+    host = world.hosts[working(world)[1]]
+    for _ in range(3):
+        assert quarantined(world) == []
+        faults.kill_raylet(host)
+        world.pass_time(8)
+    assert (quarantined(world), host.rank in working(world), len(attempts(world))) == ([host.rank], False, 4)
+
+
+def test_whole_domains_are_used_first_and_a_spare_comes_from_the_lost_nodes_domain_or_switch():
+    world = World(Shape(nodes=9, voters=1, minimum=4, maximum=4))
+    places = ["a 1", "c 9", "b 2", "a 1", "b 2", "d 9", "e 2", "b 2", "c 9"]
+    for host, place in zip(world.hosts, places, strict=True):
+        host.topology = tuple(place.split())
+    world.boot()
+    world.pass_time(5)
+    assert working(world) == [0, 2, 3, 4]
+    for lost, then in [(2, [0, 3, 4, 7]), (4, [0, 3, 6, 7])]:
+        Faults(world).reboot(world.hosts[lost], 1000)
+        world.pass_time(8)
+        assert working(world) == then
