@@ -40,7 +40,7 @@ result = TorchTrainer(
     train,
     torch_config=TorchConfig(backend="gloo"),
     scaling_config=ray.train.ScalingConfig(
-        int(os.environ.get("RAYBOOTD_NODE_COUNT", 3)), placement_strategy="SPREAD"
+        num_workers=int(os.environ.get("RAYBOOTD_NODE_COUNT", 3)), placement_strategy="SPREAD"
     ),
     # A run of the same name and folder goes on where the last one ended.
     run_config=ray.train.RunConfig("example", storage_path=sys.argv[1]),

@@ -36,7 +36,7 @@ ADAPTED_NODE = Feature(
             "start_api_server start_ray_processes start_log_monitor start_monitor start_ray_client_server "
             "start_gcs_server get_gcs_client get_logs_dir_path get_session_dir_path node_id",
         ),
-        *_of("ray._private.services:", "start_ray_process RAYLET_EXECUTABLE find_node_ids"),
+        *_of("ray._private.services:", "start_ray_process RAYLET_EXECUTABLE"),
         "ray._raylet:InnerGcsClient.check_alive",
     ),
 )
@@ -60,7 +60,9 @@ SWITCHING_CLUSTERS = Feature(
 EARLY_REGISTRATION = Feature(
     "", _of("ray._raylet:", "DASHBOARD_AGENT_LISTEN_PORT_NAME persist_port get_port_filename")
 )
-FEATURES = (ADAPTED_NODE, LOOPBACK_WORKERS, SWITCHING_CLUSTERS, EARLY_REGISTRATION)
+# Only a head with a store uses it, so older Rays, which have neither, lose nothing.
+BARE_HEAD_AGENT = Feature("", ("ray._private.services:find_node_ids",))
+FEATURES = (ADAPTED_NODE, LOOPBACK_WORKERS, SWITCHING_CLUSTERS, EARLY_REGISTRATION, BARE_HEAD_AGENT)
 
 # gRPC methods. Whether GCS has one shows when it is called; `rpc` says what happens without it.
 CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"

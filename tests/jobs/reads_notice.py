@@ -17,7 +17,7 @@ def train():
     (folder / "seconds").write_text(str(notice.deadline_ms / 1000 - time.time()))
 
 
-scaling = ray.train.ScalingConfig(1, label_selector={"raybootd/name": "node1"})
+scaling = ray.train.ScalingConfig(num_workers=1, label_selector={"raybootd/name": "node1"})
 DataParallelTrainer(
     train, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path=str(folder))
 ).fit()
