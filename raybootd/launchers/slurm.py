@@ -36,12 +36,22 @@ def lacks_gpus(launch: Launch, environ: Mapping[str, str]) -> bool:
 def take_gpus(launch: Launch, environ: MutableMapping[str, str], reachable: int | None) -> None:
     """The node's other tasks only wait, so this one takes their GPUs too. A device cgroup may leave fewer `reachable`."""
     assert launch.gpus
-    steps = environ.get("SLURM_STEP_GPUS", "").split(",")
+    listed = (task.get("SLURM_STEP_GPUS", "") for task in (environ, *_other_tasks(environ)))
+    steps = sorted(set(re.findall(r"\d+", ",".join(listed))), key=int)
     if reachable == launch.gpus:
         # Within a cgroup, GPUs are numbered from 0.
         steps = [str(number) for number in range(launch.gpus)]
     if len(steps) == launch.gpus and (reachable is None or reachable >= launch.gpus):
         environ.update({name: ",".join(steps) for name in GPU_LISTS if name in environ})
+
+
+def _other_tasks(environ: Mapping[str, str]) -> list[Mapping[str, str]]:
+    """The environments of this step's processes on this node. Slurm tells each task only of its own GPUs."""
+    import psutil
+
+    same = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURMD_NODENAME")
+    others = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+    return [other for other in others if all(other.get(name) == environ.get(name, "") for name in same)]
 
 
 def take_cores(launch: Launch) -> None:
