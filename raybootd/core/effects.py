@@ -236,6 +236,8 @@ class Diagnose(Effect, frozen=True):
     name: str
     fault: Fault
     gcs: Endpoint | None
+    # A GCS that has never heard of this raylet is a new head's at the old address, and its answer does not count.
+    node_id: str
 
 
 class KillRayProcess(Effect, frozen=True):

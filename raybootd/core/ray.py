@@ -337,7 +337,8 @@ class RaySlot:
             self._lost_gcs()
         else:
             self._step = Step.DIAGNOSING
-            self._state.do(effects.Diagnose(self.name, fault, gcs if may_follow_from_gcs else None))
+            node_id = self.launch.node_id if self.launch else ""
+            self._state.do(effects.Diagnose(self.name, fault, gcs if may_follow_from_gcs else None, node_id))
 
     def diagnosed(self, event: events.Diagnosed) -> None:
         if event.gcs_answers:

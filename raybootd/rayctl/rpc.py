@@ -92,6 +92,11 @@ class Rpc(NamedTuple):
             for node in reply.node_info_list
         )
 
+    async def knows(self, node_id: str) -> bool:
+        """Whether the table has this node, alive or dead."""
+        reply = await self._call(internals.GET_ALL_NODE_INFO, 2)
+        return any(node.node_id.hex() == node_id for node in reply.node_info_list)
+
     async def unregister(self, node_id: str, reason: str) -> None:
         """Mark a node dead now, where Ray alone takes up to a minute. This ends a node that is alive."""
         death = {"reason": "UNEXPECTED_TERMINATION", "reason_message": f"raybootd: {reason}"}

@@ -339,7 +339,9 @@ class Agent:
         )
 
     def diagnose(self, effect):
-        answers = not effect.gcs or bool(self.world.ray.reach(self.host, effect.gcs))
+        gcs = effect.gcs and self.world.ray.reach(self.host, effect.gcs)
+        known = gcs and (self.world.shape.store or not effect.node_id or effect.node_id in gcs.known)
+        answers = not effect.gcs or bool(known)
         self.later(0.005 if answers else 1.0, events.Diagnosed(effect.name, effect.fault, answers))
 
     def await_gcs(self, effect, tries=20):

@@ -20,6 +20,8 @@ class Gcs:
         self.table = table
         self.up, self.frozen = True, False
         self.unheard = {}
+        # Every raylet that has registered here, alive or dead.
+        self.known = set()
 
 
 class Starter:
@@ -55,6 +57,7 @@ class Starter:
             return
         self.node_id, self.raylet_runs = f"{next(ray.ids):056x}", True
         gcs.table[self.node_id] = self
+        gcs.known.add(self.node_id)
         ray.raylets.append(self)
         self.world.tell(
             self.host.name, f"RAY {order.kind} {int(self.node_id, 16)} registers at {gcs.host.name}"

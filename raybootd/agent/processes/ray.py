@@ -118,7 +118,14 @@ class Rays:
             # Ray's own words for these are a signal's name at best.
             if cause := await context.disk.run(checks.exhausted, context.folders.temp, context.folders.state):
                 fault = watch.faults.because(fault, cause)
-        return events.Diagnosed(effect.name, fault, not effect.gcs or await Rpc(*effect.gcs).healthy(1.0))
+        if effect.gcs is None:
+            return events.Diagnosed(effect.name, fault, gcs_answers=True)
+        gcs = Rpc(*effect.gcs, context.keys.ray_token)
+        answers = await gcs.healthy(1.0)
+        if answers and effect.node_id:
+            with contextlib.suppress(RayError):
+                answers = await gcs.knows(effect.node_id)
+        return events.Diagnosed(effect.name, fault, answers)
 
     async def _drain(self, effect: effects.DrainRay) -> events.DrainAnswered:
         try:

@@ -44,6 +44,9 @@ class Command:
         self.run = self._memory.run = self._memory.run or Run.take_over(
             me.hostname, me.incarnation, voter.election.record.claim, self.policy, lease_began_by
         )
+        if self.run.phase in ("claiming", "recording") and self.run.claim and voter.election.lead:
+            # The last agent may have died before its disk took the claim.
+            voter.claim(self.run.claim)
         # A new agent has had no beat confirmed yet. Meanwhile the keeper holds the command to the last lease.
         self._adopted_at = state.now
         self._leased_until = 0.0
