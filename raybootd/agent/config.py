@@ -29,6 +29,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
         grace=s.grace,
         kill_wait=plan.launch.kill_wait,
         retries=s.retries,
+        stall_timeout=s.stall_timeout,
         node_restarts=plan.node_restarts,
         command=plan.command,
         on_missing=s.on_missing,

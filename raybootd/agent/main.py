@@ -98,7 +98,7 @@ async def _start(keeper: KeeperLink) -> None:
     rays, hardware = Rays(context), Hardware(context)
     children = Children(context, inherited.terminal, rays, logs)
     runtime.add(voter, logs, rays, children, Probes(context), Calls(context), Relays(context, listeners))
-    runtime.add(Table(context), Members(context), HeadStore(context), hardware)
+    runtime.add(Table(context), Members(context), HeadStore(context), hardware, routes.stacks)
     startup = Startup(context, inherited, routes.server)
 
     await startup.restore_folders()

@@ -95,6 +95,10 @@ def _node(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("node", metavar="NODE", help="Its name, address or rank.")
 
 
+def _nodes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", metavar="NODE", nargs="*", help="Its name, address or rank. Default: all.")
+
+
 def _handover(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "node", metavar="NODE", nargs="?", default="", help="Default: the next voter by rank."
@@ -215,6 +219,12 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
         "Name the first failure, also after the cluster is gone.",
         "",
         [_json, _why, _finding],
+    ),
+    "stacks": (
+        "stacks.stacks",
+        "Show where the driver and the busy workers are, with alike Python stacks merged.",
+        "",
+        [_json, _nodes, _finding],
     ),
     "config": ("show_config.config", "Show every setting, and where it came from.", "", [_json, _settings]),
     "doctor": (

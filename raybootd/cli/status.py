@@ -45,6 +45,7 @@ def render(status: Status) -> str:
     ]
     if status.ray_address:
         lines.append(f"Ray {status.ray_address}, dashboard {status.dashboard_url}")
+    lines += filter(None, (status.waiting, status.stalled))
     rows: list[list[object]]
     if len(status.nodes) <= MOST_ROWS:
         rows = [[n.name, n.rank, n.address, n.role, n.state, n.restarts, n.reason] for n in status.nodes]

@@ -260,6 +260,10 @@ class Settings(Struct, frozen=True):
         int,
         Option("N", values.whole(0), "Runs of the command again after the cluster, not the command, failed."),
     ] = 0
+    stall_timeout: Annotated[
+        float | None,
+        Option("T", values.timeout, "End an attempt in which nothing has moved for T. Default: never."),
+    ] = None
     grace: Annotated[
         float,
         Option("T", parse_duration, "Time that the command and tasks get to finish on a stop.", reloads=True),

@@ -168,6 +168,23 @@ class ListJobs(Effect, frozen=True):
     session: Session
 
 
+class ReadDemand(Effect, frozen=True):
+    """What waits for resources, and what the nodes have. Answered by `DemandRead`."""
+
+    session: Session
+
+
+class LookForMovement(Effect, frozen=True):
+    """Ask these nodes, by name, whether the job's processes have moved. Answered by `MovementSought`."""
+
+    agents: dict[str, Endpoint]
+    everyone: bool
+
+
+class SaveStacks(Effect, frozen=True):
+    lines: tuple[str, ...]
+
+
 # Processes
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from raybootd.core import effects
+from raybootd.core import demand, effects
 from raybootd.core.findings import HealthFinding, Quarantine
 from raybootd.core.messages import Fault, JoinReply, Outcome, Sighting, VoterRecord, VoterReply, VoterRequest
 from raybootd.core.silence import Probe
+from raybootd.core.stacks import NodeStacks
 
 
 class Event(Struct, frozen=True):
@@ -182,6 +183,22 @@ class SubmittedJob(Struct, frozen=True):
 class JobsListed(Event, frozen=True):
     # None if the dashboard does not answer.
     jobs: tuple[SubmittedJob, ...] | None
+
+
+class DemandRead(Event, frozen=True):
+    """Both are empty if Ray does not tell."""
+
+    requests: list[demand.Request]
+    nodes: list[demand.Resources]
+
+
+class MovementSought(Event, frozen=True):
+    asked: effects.LookForMovement
+    answers: dict[str, NodeStacks]
+    # For each node that gave no answer, the reason.
+    silent: dict[str, str]
+    # Where `SaveStacks` writes.
+    log: str
 
 
 class StoreUsed(Event, frozen=True):

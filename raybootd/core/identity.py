@@ -51,6 +51,7 @@ class Config(Struct, frozen=True, kw_only=True):
     # The launcher's time from SIGTERM to SIGKILL, where that is known.
     kill_wait: float | None = None
     retries: int = 0
+    stall_timeout: float | None = None
     node_restarts: int | None = None
     command: tuple[str, ...] = ()
     on_missing: str | None = None

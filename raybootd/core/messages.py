@@ -273,6 +273,9 @@ class Status(Struct, frozen=True):
     summary: str
     # GCS is up, with the tables of this session.
     session: str | None = None
+    # A wait for resources that cannot end, and a job in which nothing moves, each as one sentence.
+    waiting: str | None = None
+    stalled: str | None = None
 
 
 class Order(Message, frozen=True):
@@ -286,6 +289,8 @@ class Order(Message, frozen=True):
     nodes: Count | None = None
     # Another agent sends this `stop` to all of its peers, so the receiver need not.
     passed_on: bool = False
+    # The nodes whose stacks are wanted; all if there are none.
+    names: tuple[str, ...] = ()
 
 
 class Target(Struct, frozen=True):

@@ -18,10 +18,12 @@ from raybootd.core import events
 from raybootd.core.effects import Effect, Reply, Say, ShowProgress, TellPeersToStop, TellSupervisor
 from raybootd.core.follow import Follower
 from raybootd.core.head import command
+from raybootd.core.head.demand import Demand
 from raybootd.core.head.head import HOOK, Head
 from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.orders import Orders
 from raybootd.core.head.rendezvous import Rendezvous
+from raybootd.core.head.stall import Stall
 from raybootd.core.head.table import Table
 from raybootd.core.health import Health
 from raybootd.core.identity import Config, Identity
@@ -433,6 +435,10 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     ),
     events.JobsListed: _to(
         lambda node, _: node.head.command.jobs if node.head and node.head.command else None, LeftJobs.listed
+    ),
+    events.DemandRead: _to(lambda node, _: node.head.demand if node.head else None, Demand.read),
+    events.MovementSought: _to(
+        lambda node, _: node.head.command.stall if node.head and node.head.command else None, Stall.sought
     ),
     events.StoreUsed: _to(_rays, Rays.store_used),
     events.ChildrenChanged: Node._children_changed,

@@ -74,6 +74,8 @@ class Member:
     # An order to go into quarantine that it has not obeyed yet; or the kind of finding for which it is spared.
     ordered_out: Quarantine | None = None
     spared: str = ""
+    # It has given its seat to a spare, and does not get it back merely because its Ray still runs.
+    swapped_out: bool = False
 
     @property
     def quarantine(self) -> Quarantine | None:
@@ -305,6 +307,17 @@ class Roster:
         member.ordered_out = quarantine
         self._update(member)
 
+    def swap_for_spare(self, member: Member) -> None:
+        """The member becomes a spare in turn. Without a spare, and for the head, nothing changes."""
+        spares = [rank for rank in self.waiting if not self.members[rank].report.unready]
+        if spares and member.seated and member.rank != self.head_rank:
+            fresh = [rank for rank in spares if not self.members[rank].swapped_out] or spares
+            (rank,) = topology.choose({r: self.members[r].report for r in fresh}, (), [member.report], 1)
+            member.seated, member.swapped_out = False, True
+            self.waiting.add(member.rank)
+            self._file(member)
+            self._seat(self.members[rank])
+
     def refuse(self, member: Member, reason: str) -> None:
         member.refusal = self.refusals[member.name] = reason
         self._update(member)
@@ -370,7 +383,7 @@ class Roster:
             self._seat(head)
         # One that Ray has alive comes first, so that no work is thrown away.
         in_ray = changed.report.node_id and (changed.alive == changed.report.node_id or self._room() > 0)
-        if in_ray and changed.rank in self.waiting:
+        if in_ray and changed.rank in self.waiting and not changed.swapped_out:
             self._seat(changed)
         # A spare that has become head needs a seat that another has. The highest rank gives up its own.
         # That waits while a silent member may yet turn out to be gone.
@@ -403,7 +416,7 @@ class Roster:
         return (self.limits.maximum or len(self.members) + 1) - len(self.seated) - reserved
 
     def _seat(self, member: Member) -> None:
-        member.seated = True
+        member.seated, member.swapped_out = True, False
         self.waiting.discard(member.rank)
         self._file(member)
 

@@ -63,6 +63,8 @@ class ClusterFacts:
     unconfirmed: float = 0.0
     roll_answered: bool = False
     cause: Fault | None = None
+    # Nothing has moved for --stall-timeout.
+    hung: Fault | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,10 @@ class Run(Struct):
             return []
         if facts.session != self.session:
             return self._abort("Ray's head was lost", signal.SIGTERM, now + min(policy.grace, ABORT_GRACE))
+        if facts.hung:
+            where = "" if facts.cause is facts.hung else f"{facts.hung.text}; "
+            reason = f"{where}--stall-timeout ends the attempt"
+            return self._abort(reason, signal.SIGTERM, now + min(policy.grace, ABORT_GRACE))
         if self._too_few(facts, policy, now):
             return self._abort(_shortage(facts, policy), signal.SIGTERM, now + policy.grace, retry=False)
         return []

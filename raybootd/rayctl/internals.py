@@ -68,6 +68,7 @@ FEATURES = (ADAPTED_NODE, LOOPBACK_WORKERS, SWITCHING_CLUSTERS, EARLY_REGISTRATI
 CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"
 GET_ALL_NODE_INFO = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
 UNREGISTER_NODE = "/ray.rpc.NodeInfoGcsService/UnregisterNode"
+GET_RESOURCE_STATE = "/ray.rpc.autoscaler.AutoscalerStateService/GetClusterResourceState"
 DRAIN_NODE = "/ray.rpc.autoscaler.AutoscalerStateService/DrainNode"
 
 # Options that `ray start --help` hides. One that this Ray lacks is left out, and Ray then chooses by itself.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
+from raybootd.core.demand import Request, Resources
 from raybootd.core.events import RayNode
 from raybootd.core.hostlist import join_port
 from raybootd.rayctl import internals
@@ -14,6 +15,7 @@ from raybootd.rayctl import internals
 DESCRIPTORS = Path(__file__).with_name("ray.binpb")
 # The whole reply of a healthy server. Comparing bytes spares every worker's agent the protobuf library's memory.
 _SERVING = b"\x08\x01"
+_DEAD = 2
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -96,6 +98,18 @@ class Rpc(NamedTuple):
         """Whether the table has this node, alive or dead."""
         reply = await self._call(internals.GET_ALL_NODE_INFO, 2)
         return any(node.node_id.hex() == node_id for node in reply.node_info_list)
+
+    async def demand(self) -> tuple[list[Request], list[Resources]]:
+        """What waits to be placed, and the resources of each living node."""
+        state = (await self._call(internals.GET_RESOURCE_STATE, 5)).cluster_resource_state
+        requests = [Request((dict(one.request.resources_bundle),)) for one in state.pending_resource_requests]
+        for gang in state.pending_gang_resource_requests:
+            # Its details read like "ID:STRICT_SPREAD|PENDING".
+            strategy = gang.details.rpartition(":")[2].partition("|")[0] or "PACK"
+            requests.append(Request(tuple(dict(one.resources_bundle) for one in gang.requests), strategy))
+        living = (node for node in state.node_states if node.status != _DEAD)
+        # Without a request, only their number matters.
+        return requests, [dict(node.total_resources) if requests else {} for node in living]
 
     async def unregister(self, node_id: str, reason: str) -> None:
         """Mark a node dead now, where Ray alone takes up to a minute. This ends a node that is alive."""

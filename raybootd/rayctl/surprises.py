@@ -21,7 +21,7 @@ _REPLACED = {
     "RAY_AUTH_TOKEN": "the token comes from the cluster's secret, and `raybootd env` prints it",
     "RAY_AUTH_TOKEN_PATH": "the token comes from the cluster's secret, and `raybootd env` prints it",
 }
-_ONLY_UNDER_RUN = ("retries", "join_timeout")
+_ONLY_UNDER_RUN = ("retries", "join_timeout", "stall_timeout")
 # Besides the settings: what raybootd itself gives to the programs that it starts.
 _OWN_VARIABLES = (
     secret.VARIABLE,

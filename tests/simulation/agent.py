@@ -13,6 +13,7 @@ from raybootd.core.ray import EXAM_PERIOD
 from raybootd.core.ray_names import GCS, RAYLET
 from raybootd.core.saved import Saved
 from raybootd.core.silence import PROBE_PERIOD, Probe
+from raybootd.core.stacks import NodeStacks
 from tests.simulation.network import AGENT_PORT, NO_ANSWER
 from tests.simulation.ray import GCS_PORT
 
@@ -344,6 +345,12 @@ class Agent:
         answers = not effect.gcs or bool(known)
         self.later(0.005 if answers else 1.0, events.Diagnosed(effect.name, effect.fault, answers))
 
+    def look_for_movement(self, effect):
+        answers = {name: self.world.stacks.get(name, NodeStacks(moved=True)) for name in effect.agents}
+        silent = {name: "does not answer" for name, answer in answers.items() if answer is None}
+        answers = {name: answer for name, answer in answers.items() if answer}
+        self.later(0.3, events.MovementSought(effect, answers, silent, "stacks.log"))
+
     def await_gcs(self, effect, tries=20):
         healthy = not self.host.out_of_descriptors and bool(self.world.ray.reach(self.host, effect.gcs))
         if healthy or not tries:
@@ -373,6 +380,9 @@ _HANDLERS = {
     effects.ShowProgress: _ignore,
     effects.TellSupervisor: _ignore,
     effects.ResumeJobs: _ignore,
+    effects.SaveStacks: _ignore,
+    effects.ReadDemand: lambda agent, effect: agent.later(0.002, events.DemandRead([], [])),
+    effects.LookForMovement: Agent.look_for_movement,
     effects.ListJobs: lambda agent, effect: agent.later(0.002, events.JobsListed(())),
     effects.LookAgain: Agent.look_again,
     effects.StoreQuarantine: lambda agent, effect: setattr(agent.host, "quarantine", effect.quarantine),

@@ -25,6 +25,7 @@ class Shape:
     maximum: int | None = None
     store: bool = False
     retries: int = 0
+    stall_timeout: float | None = None
     health_ignore: tuple[str, ...] = ()
     command_seconds: float = 20.0
     command_code: int = 0
@@ -43,6 +44,7 @@ class Shape:
             expected=tuple(f"node{rank}" for rank in range(self.nodes)),
             peers=self.nodes,
             store=self.store,
+            stall_timeout=self.stall_timeout,
             silence_timeout=SILENCE,
             join_timeout=25.0,
             grace=3.0,
@@ -62,6 +64,8 @@ class World:
         self._agenda, self._order = [], itertools.count()
         self.lines = []
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
+        # By name, the answer of each node whose processes do not move; None for no answer.
+        self.stacks = {}
         self.hosts = [Host(self, rank) for rank in range(shape.nodes)]
 
     def after(self, delay, action, *arguments):

@@ -125,6 +125,12 @@ class Metrics(Collector):
             "cluster_state", "1 for the cluster's state.", "state", {s: s == state for s in _CLUSTER_STATES}
         )
         yield _gauge("cluster_minimum_nodes", "Nodes needed to be ready.", self._context.plan.minimum)
+        yield _gauge("job_stalled", "1 while nothing in the command's attempt moves.", census.stalled)
+        yield _gauge(
+            "unplaceable_request",
+            "1 while work waits for what the cluster cannot give.",
+            census.waits_in_vain,
+        )
         yield _gauge("voters", "How many voters the cluster has.", self._context.plan.voters)
         yield _gauge(
             "failover_possible",

@@ -10,11 +10,13 @@ import msgspec
 from msgspec.structs import replace
 
 from raybootd.agent import variables
+from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
 from raybootd.core.follow import HEAD_PATIENCE, HOLD
-from raybootd.core.head.orders import AskNode
+from raybootd.core.head.orders import AskNode, AskNodes
 from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
 from raybootd.core.node import AskHead
+from raybootd.core.stacks import Stacks
 from raybootd.errors import RaybootdError
 from raybootd.net.server import Server
 from raybootd.net.signing import Unreachable, Verifier
@@ -29,7 +31,7 @@ _TEXT = "text/plain; charset=utf-8"
 
 class Routes:
     def __init__(self, context: Context, verifier: Verifier) -> None:
-        self._context = context
+        self._context, self.stacks = context, StackReader(context)
         self._targets = (float("-inf"), b"")
         self.server = server = Server(verifier)
         server.open("/healthz", self._healthz)
@@ -45,6 +47,9 @@ class Routes:
         server.signed("POST", "/v1/env", Order, self._env)
         server.signed("POST", "/v1/recheck", Order, lambda order: context.ask("recheck", order))
         server.signed("POST", "/v1/wait", Order, self._wait)
+        server.signed("POST", "/v1/stacks", Order, functools.partial(self._ask_head, "stacks", Stacks))
+        server.signed("POST", "/v1/own-stacks", Order, self.stacks.own_stacks)
+        server.signed("POST", "/v1/movement", Order, self.stacks.own_movement)
         answers = {"targets": list[Target], "timeline": dict[str, dict[str, float]], "why": Answer}
         for route, kind in answers.items():
             server.signed("POST", f"/v1/{route}", Order, functools.partial(self._ask_head, route, kind))
@@ -91,6 +96,8 @@ class Routes:
             return await context.directory.client.call(
                 answer.address, answer.port, "/v1/recheck", order, kind, timeout
             )
+        if isinstance(answer, AskNodes):
+            return await self.stacks.gather(answer)
         if not isinstance(answer, AskHead):
             return answer
         if answer.head is None:

@@ -3,8 +3,8 @@
 import asyncio
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import ListJobs, ResumeJobs, SyncTable
-from raybootd.core.events import JobsListed, Noticed, TableSynced
+from raybootd.core.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
+from raybootd.core.events import DemandRead, JobsListed, Noticed, TableSynced
 from raybootd.core.hostlist import join_port
 from raybootd.core.messages import Fault
 from raybootd.rayctl import jobs_api
@@ -20,6 +20,7 @@ class Table:
         self._can_unregister = True
         self.handlers: Handlers = {
             SyncTable: lambda effect: context.start(self._sync(effect), "table"),
+            ReadDemand: self._read_demand,
             ListJobs: self._list_jobs,
             ResumeJobs: lambda effect: context.start(self._resume_jobs(effect), "jobs"),
         }
@@ -55,6 +56,13 @@ class Table:
         except RayError as error:
             return str(error)
         return ""
+
+    async def _read_demand(self, effect: ReadDemand) -> DemandRead:
+        gcs = Rpc(effect.session.address, effect.session.gcs_port, self._context.keys.ray_token)
+        try:
+            return DemandRead(*await gcs.demand())
+        except RayError:
+            return DemandRead([], [])  # the table's calls report a GCS that fails
 
     async def _list_jobs(self, effect: ListJobs) -> JobsListed:
         dashboard = join_port(effect.session.address, effect.session.dashboard_port)

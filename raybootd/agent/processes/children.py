@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+from raybootd import consent
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers, Work
 from raybootd.agent.keeper_link import KeptChild
@@ -136,10 +137,12 @@ class Children:
                 "--block",
             )
             env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
+            env |= consent.variables(os.getppid())
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     def _env(self) -> dict[str, str]:
-        return node_variables.marked(environment.inherited(os.environ) | variables.cluster_env(self._context))
+        own = variables.cluster_env(self._context) | consent.variables(os.getppid())
+        return node_variables.marked(environment.inherited(os.environ) | own)
 
     def _ask_keeper(
         self, spawn: effects.Spawn, argv: tuple[str, ...], env: dict[str, str], log: object, note: object

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 
 from raybootd.core.effects import Lease, ReadCommandLog, Signal, Spawn
 from raybootd.core.events import CommandLogRead
+from raybootd.core.head.demand import Demand
 from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.rendezvous import Rendezvous
+from raybootd.core.head.stall import Stall
 from raybootd.core.messages import Outcome
 from raybootd.core.rays import Rays
 from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
@@ -27,7 +29,13 @@ STRAGGLERS = 10.0
 
 class Command:
     def __init__(
-        self, state: State, voter: Voter, rays: Rays, supervisor: Supervisor, rendezvous: Rendezvous
+        self,
+        state: State,
+        voter: Voter,
+        rays: Rays,
+        supervisor: Supervisor,
+        rendezvous: Rendezvous,
+        demand: Demand,
     ) -> None:
         self._state, self._voter, self._rays, self._supervisor = state, voter, rays, supervisor
         self._rendezvous, self._memory = rendezvous, rendezvous.memory
@@ -53,6 +61,7 @@ class Command:
         self._output_until: float | None = None
         self._reading_log = False
         self.jobs = LeftJobs(state, self._memory)
+        self._demand, self.stall = demand, Stall(state, rendezvous.roster, demand)
 
     @property
     def begun(self) -> bool:
@@ -97,6 +106,7 @@ class Command:
                 state.passed(self._confirmed_at() + self.policy.lease)
         if run.phase == "running":
             self._keep_running()
+            self.stall.decide()
         elif run.phase in ("waiting", "recording", "done") and self._cleared() and run.outcome:
             self._conclude(run.outcome)
         self.renew_lease()
@@ -112,6 +122,7 @@ class Command:
                 self._memory.formed = self._memory.verdict.spent = True
                 self._memory.command_ran_out_of_memory, self._output_until = False, None
                 self._memory.awaited_jobs, self.jobs = [], LeftJobs(state, self._memory)
+                self.stall = Stall(state, self._rendezvous.roster, self._demand)
             case SignalCommand(number, reason):
                 state.say(f"signalling the command: {reason}", "warning")
                 if number:
@@ -191,6 +202,7 @@ class Command:
         # With --on-missing, a host that was given up may yet be replaced.
         short = (roster.hopeless() and not state.config.on_missing) or bool(state.saved.failure)
         all_came = len(roster.members) >= len(state.config.expected)
+        hung = self.stall.fault if self.stall.timed_out and run.phase in ("running", "aborting") else None
         return ClusterFacts(
             ready=len(roster.ready),
             progress=self._rendezvous.progress,
@@ -207,7 +219,8 @@ class Command:
             roll_answered=run.phase == "roll call"
             and self._rendezvous.knows_everyone
             and all(m.gone or m.report.roll == run.roll for m in roster.members.values() if m.seated),
-            cause=memory.verdict.cause(state.now),
+            cause=memory.verdict.cause(state.now) or hung,
+            hung=hung,
         )
 
     def _session(self) -> str:

@@ -4,9 +4,10 @@ import math
 
 from raybootd.core.effects import Spawn
 from raybootd.core.head.command import Command
+from raybootd.core.head.demand import Demand
 from raybootd.core.head.rendezvous import LIVE_PROGRESS, RETURN_LIMIT, Notice, Rendezvous
 from raybootd.core.head.table import Table
-from raybootd.core.messages import ClusterState
+from raybootd.core.messages import ClusterState, Fault
 from raybootd.core.rays import Rays
 from raybootd.core.saved import HeadMemory, Leadership
 from raybootd.core.services import shell
@@ -42,8 +43,11 @@ class Head:
         self.roster = self.rendezvous.roster
         inherits = state.config.store or (adopted and bool(rays.head.launch))
         self.table = Table(state, voter, self.rendezvous, inherits)
+        self.demand = Demand(state)
         self.command = (
-            Command(state, voter, rays, supervisor, self.rendezvous) if state.config.mode == "run" else None
+            Command(state, voter, rays, supervisor, self.rendezvous, self.demand)
+            if state.config.mode == "run"
+            else None
         )
         self._decided_at, self._began = 0.0, state.now
         self._missing_wait, self._hook_at = 0.0, math.inf
@@ -64,6 +68,7 @@ class Head:
             self._review()
         self.rendezvous.answer_polls()
         self.table.decide()
+        self.demand.decide(self._rays.session)
         if self._stepping_aside:
             reason, favourite, deadline = self._stepping_aside
             if self._rays.head.launch is None or state.passed(deadline):
@@ -144,6 +149,12 @@ class Head:
     @property
     def failover_possible(self) -> bool:
         return self._voter.election.failover_possible(self._state.now) and not self.rendezvous.notice.final
+
+    @property
+    def stall(self) -> Fault | None:
+        """What was said of an attempt in which nothing moves."""
+        command = self.command
+        return command.stall.fault if command and command.run.phase == "running" else None
 
     def step_aside(self, reason: str, favourite: int | None) -> None:
         """GCS stops first, so that the next head copies the store with nothing missing."""

@@ -22,6 +22,8 @@ class Census(Struct, frozen=True):
     state: ClusterState
     nodes: dict[str, int]
     failover_possible: bool
+    stalled: bool
+    waits_in_vain: bool
 
 
 class AskNode(Struct, frozen=True):
@@ -29,6 +31,13 @@ class AskNode(Struct, frozen=True):
 
     address: str
     port: int
+
+
+class AskNodes(Struct, frozen=True):
+    """The reply to `stacks`, which each node must read for itself."""
+
+    agents: dict[str, tuple[str, int]]
+    silent: dict[str, str]
 
 
 class Orders:
@@ -57,13 +66,23 @@ class Orders:
             self._head.failover_possible,
             self._head.rendezvous.progress,
             session.id if session else None,
+            self._head.demand.hopeless or None,
+            stall.text if (stall := self._head.stall) else None,
         )
 
     def census(self, order: Order) -> Census:
         roster = self._roster
         nodes = Counter("spare" if roster.role(m) == "spare" else m.state for m in roster.members.values())
         nodes["missing"] = len(set(range(len(roster.limits.expected))) - roster.members.keys())
-        return Census(self._head.rendezvous.notice.state, nodes, self._head.failover_possible)
+        head = self._head
+        troubles = bool(head.stall), bool(head.demand.hopeless)
+        return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles)
+
+    def stacks(self, order: Order) -> AskNodes:
+        roster = self._roster
+        members = [self._member(name, may_be_gone=True) for name in order.names] or roster.members.values()
+        agents = {m.name: (m.report.address, m.report.port) for m in members if not m.gone}
+        return AskNodes(agents, {m.name: "does not answer" for m in members if m.lost})
 
     def wait(self, order: Order) -> Answer:
         nodes = self._state.config.minimum if order.nodes is None else order.nodes
@@ -75,6 +94,8 @@ class Orders:
         outcome, verdict = self._memory.outcome, self._memory.verdict
         if outcome:
             return Answer(True, fault=outcome.fault)
+        if self._head.stall and (verdict.healed is not None or not verdict.cause(self._state.now)):
+            return Answer(True, fault=self._head.stall)
         return Answer(True, fault=verdict.fault, recovered=verdict.healed is not None)
 
     def timeline(self, order: Order) -> dict[str, dict[str, float]]:
@@ -144,8 +165,8 @@ class Orders:
         self._head.step_aside("asked to hand over", target.rank if target else successors[0])
         return Answer(False, f"{state.name} has stepped down")
 
-    def _member(self, name: str) -> Member:
+    def _member(self, name: str, may_be_gone: bool = False) -> Member:
         member = self._roster.find(name)
-        if member is None or member.gone:
+        if member is None or (member.gone and not may_be_gone):
             raise RaybootdError(f"no node {name!r} is in the cluster; `raybootd status` lists them")
         return member

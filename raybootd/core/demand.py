@@ -1,0 +1,68 @@
+"""Finding a task, actor or placement group that waits for what the cluster cannot give, even when all is free."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+Resources = Mapping[str, float]
+
+
+class Request(NamedTuple):
+    bundles: tuple[Resources, ...]
+    # A placement group's, such as STRICT_SPREAD; empty for a task or an actor.
+    strategy: str = ""
+
+
+def never_met(requests: Iterable[Request], nodes: list[Resources]) -> str:
+    """The first such request in words, with what there is. It errs toward silence: bundles may fit badly."""
+    shapes = Counter(frozenset(node.items()) for node in nodes)
+    alike = [(dict(shape), count) for shape, count in shapes.items()]
+    return next(filter(None, (_shortfall(request, alike) for request in requests)), "") if nodes else ""
+
+
+def _shortfall(request: Request, nodes: list[tuple[dict[str, float], int]]) -> str:
+    total: dict[str, float] = {}
+    for bundle in request.bundles:
+        total |= {name: total.get(name, 0.0) + amount for name, amount in bundle.items()}
+    # Ray renames the resources of work inside a placement group. The group itself is judged in its place.
+    if any("_group_" in name for name in total):
+        return ""
+    for shape, count in Counter(frozenset(bundle.items()) for bundle in request.bundles).items():
+        bundle = {name: amount for name, amount in sorted(shape) if amount > 0}
+        if not bundle:
+            continue
+        asked = f"{count} bundle{'s' * (count > 1)} of" if request.strategy else "a task or actor of"
+        waiting = f"waiting for {asked} {_show(bundle)}"
+        room = [
+            (min(int(node.get(n, 0) / a + 1e-6) for n, a in bundle.items()), many) for node, many in nodes
+        ]
+        if not any(fit for fit, _ in room):
+            most = {name: max(node.get(name, 0.0) for node, _ in nodes) for name in bundle}
+            if short := {name: amount for name, amount in most.items() if amount < bundle[name]}:
+                return f"{waiting}; the largest node has {_show(short)}"
+            return f"{waiting}; no node has all of that"
+        if request.strategy == "STRICT_SPREAD" and (hosts := sum(many for fit, many in room if fit)) < count:
+            return f"{waiting}, each on a node of its own; the cluster has {hosts} such nodes"
+        if (fitting := sum(fit * many for fit, many in room)) < count:
+            return f"{waiting}; all nodes together hold {fitting}"
+    if request.strategy == "STRICT_PACK" and not any(_covers(node, total) for node, _ in nodes):
+        return f"waiting for bundles of {_show(total)} in all on one node; no node has all of that"
+    there_is = {name: sum(node.get(name, 0.0) * many for node, many in nodes) for name in total}
+    if not _covers(there_is, total):
+        return f"waiting for bundles of {_show(total)} in all; the cluster has {_show(there_is)}"
+    return ""
+
+
+def _covers(there_is: Resources, asked: Resources) -> bool:
+    return all(there_is.get(name, 0.0) + 1e-6 >= amount for name, amount in asked.items())
+
+
+def _show(resources: Resources) -> str:
+    def show(name: str, amount: float) -> str:
+        if name in ("memory", "object_store_memory"):
+            return f"{amount / 2**30:.1f} GiB of {name}"
+        if name in ("CPU", "GPU", "TPU"):
+            return f"{amount:g} {name}{'s' * (amount != 1)}"
+        return f"{amount:g} {name!r}"
+
+    return " and ".join(show(*item) for item in sorted(resources.items()))

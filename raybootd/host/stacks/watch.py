@@ -1,0 +1,161 @@
+"""Comparing the job's processes on this host with the last look. Any doubt counts as movement."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from raybootd.core.stacks import Group, NodeStacks, Stack, merge
+from raybootd.host.stacks import counters, loops, threads
+from raybootd.host.stacks.counters import Counters
+from raybootd.host.stacks.processes import JobProcess
+from raybootd.host.stacks.threads import Thread, Unreadable
+
+# An older look says only that something has moved at some time since.
+FRESH_FOR = 35.0
+# Ray's own threads stay well below these in a worker that waits.
+IO_A_SECOND = 50_000
+GROWTH_A_SECOND = 500_000
+CPU_SHARE = 0.1
+RDMA_A_SECOND = 1_000_000
+READERS = min(16, len(os.sched_getaffinity(0)) * 2)
+
+Reading = list[Thread] | Unreadable
+
+
+class Mark(NamedTuple):
+    """One thread, as it was last seen."""
+
+    digest: int
+    # The innermost lines on which it has been seen with this digest. A spin soon runs out of new ones.
+    lines: frozenset[int]
+    counters: Counters
+
+
+def stacks(node: str, processes: list[JobProcess]) -> NodeStacks:
+    return NodeStacks(_groups(node, _read_all(processes)))
+
+
+class Watch:
+    def __init__(self) -> None:
+        self._looked_at = float("-inf")
+        self._counters: dict[int, Counters] = {}
+        self._rdma = 0
+        # By pid: when its threads were last read, and what was seen of each.
+        self._marks: dict[int, tuple[float, dict[int, Mark]]] = {}
+        self._last_mover = 0
+
+    def look(self, node: str, processes: list[JobProcess]) -> NodeStacks:
+        """Stacks are read only if the counters are flat, and first those of the process that moved last."""
+        now, before, rdma_before = time.monotonic(), self._counters, self._rdma
+        seconds, self._looked_at = now - self._looked_at, now
+        self._counters, self._rdma = {p.pid: counters.of(p.pid) for p in processes}, counters.rdma_bytes()
+        self._marks = {pid: marks for pid, marks in self._marks.items() if pid in self._counters}
+        fresh = seconds < FRESH_FOR
+        if fresh and (
+            before.keys() != self._counters.keys()
+            or self._rdma - rdma_before > RDMA_A_SECOND * seconds
+            or any(_works(p, before[p.pid], self._counters[p.pid], seconds) for p in processes)
+        ):
+            return NodeStacks(moved=True)
+        readings: dict[JobProcess, Reading] = {}
+        unsure = not fresh
+        for first in (True, False):
+            batch = _read_all([p for p in processes if (p.pid == self._last_mover) == first])
+            movers = []
+            for process, reading in batch.items():
+                busy = (
+                    fresh
+                    and _cpu_share(before[process.pid], self._counters[process.pid], seconds) > CPU_SHARE
+                )
+                moved = self._compare(process, reading, busy, now)
+                unsure |= moved is None
+                movers += [process.pid] if moved else []
+            if movers:
+                self._last_mover = movers[0]
+                return NodeStacks(moved=True)
+            readings |= batch
+        return NodeStacks(_groups(node, readings), unsure=unsure)
+
+    def _compare(self, process: JobProcess, reading: Reading, busy: bool, now: float) -> bool | None:
+        """Whether it has moved; None if that cannot be told."""
+        if process.stopped:
+            return False
+        if isinstance(reading, Unreadable):
+            return busy or None
+        read_at, before = self._marks.get(process.pid, (float("-inf"), {}))
+        marks, moved = {}, before.keys() != {thread.id for thread in reading}
+        for thread in reading:
+            last, line = before.get(thread.id), thread.frames[0].line
+            same = last is not None and last.digest == thread.digest
+            lines = last.lines if last and same else frozenset()
+            marks[thread.id] = mark = Mark(thread.digest, lines | {line}, counters.of(process.pid, thread.id))
+            moved |= not (last and same and (line in lines or thread.in_collective))
+            moved |= bool(last and _runs_unseen(process.pid, thread, last.counters, mark.counters))
+        self._marks[process.pid] = now, marks
+        # With no thread in the user's code, it may run coroutines, or tasks that are too short to be caught.
+        return (moved or (busy and not reading)) if now - read_at < FRESH_FOR else None
+
+
+def _cpu_share(before: Counters, now: Counters, seconds: float) -> float:
+    return (now.cpu_seconds - before.cpu_seconds) / seconds
+
+
+def _works(process: JobProcess, before: Counters, now: Counters, seconds: float) -> bool:
+    """It loads, saves or compiles; or it is a server, whose work is to wait."""
+    if not process.is_python:
+        return now.cpu_seconds > before.cpu_seconds or now.io_bytes > before.io_bytes
+    return (
+        now.io_bytes - before.io_bytes > IO_A_SECOND * seconds
+        or abs(now.resident_bytes - before.resident_bytes) > GROWTH_A_SECOND * seconds
+        or process.name.startswith("ServeReplica")
+    )
+
+
+def _runs_unseen(pid: int, thread: Thread, before: Counters, now: Counters) -> bool:
+    """It prints or reads; or it runs, and keeps its count where py-spy cannot see."""
+    if now.io_bytes > before.io_bytes:
+        return True
+    woke, ran = now.sleeps > before.sleeps, now.cpu_seconds > before.cpu_seconds
+    if not (thread.own_frames and (woke or ran)):
+        return False
+    # A thread that waits for a GPU spins, without the GIL.
+    ran = ran and (thread.owns_gil or not counters.uses_a_gpu(pid))
+    progress = loops.progress(thread.own_frames)
+    return (progress == "hidden" and (woke or ran)) or (
+        progress == "unknown" and woke and not thread.owns_gil
+    )
+
+
+def _read_all(processes: list[JobProcess]) -> dict[JobProcess, Reading]:
+    def read(process: JobProcess) -> Reading:
+        try:
+            return threads.read(process.pid) if process.is_python else []
+        except Unreadable as error:
+            return error
+
+    with ThreadPoolExecutor(READERS) as pool:
+        return dict(zip(processes, pool.map(read, processes), strict=True))
+
+
+def _groups(node: str, readings: dict[JobProcess, Reading]) -> tuple[Group, ...]:
+    def stacks_of(process: JobProcess, reading: Reading) -> set[Stack]:
+        kind, name = process.kind, process.name
+        if process.stopped and (isinstance(reading, Unreadable) or not reading):
+            return {Stack(kind, "stopped", name=name)}
+        if isinstance(reading, Unreadable):
+            return {Stack(kind, "unreadable", str(reading), name)}
+        if not reading:
+            return {Stack(kind, "idle", name=name)} if kind == "worker" else set()
+        return {
+            Stack(kind, "stopped" if process.stopped else "busy", t.where, name, t.in_collective, t.frames)
+            for t in reading
+        }
+
+    return tuple(
+        merge(
+            Group(stack, 1, ((node, process.pid),), node)
+            for process, reading in readings.items()
+            for stack in stacks_of(process, reading)
+        )
+    )

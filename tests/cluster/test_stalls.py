@@ -1,0 +1,78 @@
+"""Jobs that hang, and waits that cannot end, on real Ray and Gloo."""
+
+import json
+import re
+
+import pytest
+
+from tests.conftest import need_module, open_net
+from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
+
+WAITS = """
+import ctypes, subprocess, sys, time, ray
+ray.init()
+
+@ray.remote(num_cpus=0)
+def fetch(password):
+    subprocess.run([sys.executable, "-c", "import time\\ndef decode(): time.sleep(999)\\ndecode()"])
+
+work = [fetch.options(label_selector={"raybootd/rank": rank}).remote("hunter" + "2") for rank in "01"]
+idle = ray.remote(num_cpus=0)(type("Idle", (), {})).remote()
+group = ray.util.placement_group([{"CPU": 8}] * 2)
+ray.get(work)
+"""
+
+
+class TestAStandingCluster:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def net():
+        with open_net(2) as net:
+            net.agents = net.serve()
+            assert net[1].raybootd("stacks").stdout == "no driver or worker is busy\n"
+            net.driver = net[0].start(RAYBOOTD, "exec", "--", "python", "-c", WAITS)
+            yield net
+
+    def test_stacks_are_merged_and_hold_no_idle_worker_and_no_value(self, net):
+        text = until(lambda: "2 subprocesses" in (out := net[1].raybootd("stacks").stdout) and out, every=1)
+        assert sorted(line for line in text.splitlines() if not line.startswith(" ")) == [
+            "2 subprocesses on node[0-1] in decode (<string>:2)",
+            "2 workers on node[0-1] in fetch (<string>:7)",
+        ]
+        answer = net[0].raybootd("stacks", "--json", "node1").stdout
+        assert "hunter2" not in answer + text
+        assert {group["nodes"] for group in json.loads(answer)["groups"]} == {"node1"}
+        assert "no node 'node9'" in net[0].raybootd("stacks", "node9", check=False).stderr
+
+    def test_a_placement_group_that_can_never_be_placed_is_named_until_it_goes(self, net):
+        line = "waiting for 2 bundles of 8 CPUs; the largest node has 1 CPU"
+        net.agents[0].says(line)
+        assert line in net[1].raybootd("status").stdout
+        assert "raybootd_unplaceable_request 1.0" in net[0].get("/metrics")[1]
+        net.driver.signal(9)
+        until(lambda: net[0].status()["waiting"] is None)
+        assert net.agents[0].err.count(line) == 1
+
+    def test_a_node_that_does_not_answer_is_listed(self, net):
+        net[1].power_off()
+        assert "node1: does not answer" in net[0].raybootd("stacks").stdout
+
+
+def test_a_hung_attempt_runs_again_on_the_spare_and_the_last_says_where_it_hung():
+    need_module("torch")
+    with open_net(3) as net:
+        line = ("--nodes", "2", "--retries", "1", "--stall-timeout", "10s", "--log-dir", net.folder / "logs")
+        job = ("python", JOBS / "stalls.py", "16", "same_line", "deadlock", "skipped")
+        runs = net.everywhere("run", *line, *NO_DASHBOARD, "--", *job, hosts=net[:2])
+        runs[0].says("began same_line")
+        runs += net.everywhere("run", *line, *NO_DASHBOARD, "--", *job, hosts=net[2:])
+        assert [run.wait(240) for run in runs] == [69] * 3
+        assert re.findall(r"began (\w+)", runs[0].out) == ["same_line", "deadlock", "skipped"]
+        first = r"for 10s: 1 worker on node0, pid \d+, in all_reduce \(stalls.py:\d+\); 1 worker on node1, pid \d+, in load_batch"
+        assert re.search(first, runs[0].err)
+        for run in runs:
+            assert re.search(r"node2: nothing has moved for 10s: .* on node2, pid \d+, idle", run.last_line)
+        why = net.login.why("--log-dir", net.folder / "logs")
+        assert (why["node"], any("all_reduce" in line for line in why["log_tail"])) == ("node2", True)
+        (saved,) = (net.folder / "logs").rglob("stacks.log")
+        assert saved.read_text().count("nothing has moved") == 2
