@@ -4,12 +4,11 @@ NVML and sysfs are stand-ins, so this measures raybootd and Ray, and not a drive
 """
 
 import json
-import statistics
 import sys
 import time
 
 from benchmarks.at_rest import COST
-from benchmarks.report import save
+from benchmarks.report import save, spread
 from tests.hardware import FakeGpus, FakePort
 from tests.hosts import NO_DASHBOARD, Net, until
 
@@ -80,11 +79,6 @@ def running_again() -> float:
         gpus[1].xid(1, 79)
         assert runs[0].wait() == 0
         return float(runs[0].out.rpartition("began ")[2].split()[0]) - began
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    figures = {"least": min(values), "median": statistics.median(values), "most": max(values)}
-    return {"rounds": len(values)} | {name: round(value, 2) for name, value in figures.items()}
 
 
 def main(rounds: int = 7) -> None:

@@ -14,6 +14,11 @@ def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
     return {key: round(statistics.median(found[key] for found in rounds), 3) for key in rounds[0]}
 
 
+def spread(values: list[float]) -> dict[str, float]:
+    figures = {"least": min(values), "median": statistics.median(values), "most": max(values)}
+    return {"rounds": len(values)} | {name: round(value, 2) for name, value in figures.items()}
+
+
 def save(name: str, figures: dict) -> None:
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, Ray {version('ray')}"
     text = json.dumps({"machine": machine, **figures}, indent=2)

@@ -277,9 +277,9 @@ class Net(contextlib.AbstractContextManager):
 
         return until(ready, timeout, every=0.5)
 
-    def transcript(self):
+    def transcript(self, most=4000):
         return "\n".join(
-            f"--- {p.title}\n{p.out[-2000:]}{p.err[-4000:]}" for p in self.started if p.err or p.out
+            f"--- {p.title}\n{p.out[-2000:]}{p.err[-most:]}" for p in self.started if p.err or p.out
         )
 
 

@@ -109,3 +109,27 @@ tests:
         exp_alerts:
           - exp_labels: { cluster: c, node: a, reason: GPU 1 fell off the bus, severity: warning }
             exp_annotations: { summary: "a is quarantined: GPU 1 fell off the bus" }
+  - name: RayJobStalled
+    interval: 1m
+    input_series:
+      - series: 'raybootd_job_stalled{cluster="c", node="a"}'
+        values: 0 1x8
+    alert_rule_test:
+      - { eval_time: 2m, alertname: RayJobStalled, exp_alerts: [] }
+      - eval_time: 4m
+        alertname: RayJobStalled
+        exp_alerts:
+          - exp_labels: { cluster: c, severity: critical }
+            exp_annotations: { summary: "nothing moves in the job on c; see `raybootd stacks`" }
+  - name: RayRequestUnplaceable
+    interval: 1m
+    input_series:
+      - series: 'raybootd_unplaceable_request{cluster="c", node="a"}'
+        values: 0 1x8
+    alert_rule_test:
+      - { eval_time: 2m, alertname: RayRequestUnplaceable, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: RayRequestUnplaceable
+        exp_alerts:
+          - exp_labels: { cluster: c, severity: warning }
+            exp_annotations: { summary: "work on c waits for what no node has; see `raybootd status`" }

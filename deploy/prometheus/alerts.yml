@@ -35,6 +35,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.node }} is quarantined: {{ $labels.reason }}"
+      - alert: RayJobStalled
+        expr: max by (cluster) (raybootd_job_stalled) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "nothing moves in the job on {{ $labels.cluster }}; see `raybootd stacks`"
+      - alert: RayRequestUnplaceable
+        expr: max by (cluster) (raybootd_unplaceable_request) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "work on {{ $labels.cluster }} waits for what no node has; see `raybootd status`"
       - alert: RayLogsLagging
         expr: max by (cluster, node) (raybootd_log_lag_seconds) > 300
         labels: { severity: warning }

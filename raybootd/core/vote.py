@@ -9,6 +9,7 @@ from raybootd.core.effects import CallVoter, Effect, ProbeHead, Reply, StoreVote
 from raybootd.core.election import TICK, Election, Rules
 from raybootd.core.events import HeadProbed, VoterReplied, VoteStored
 from raybootd.core.messages import Claim, Fault, Leader, VoterRecord, VoterRequest
+from raybootd.core.run import LEASE
 from raybootd.core.saved import Leadership
 from raybootd.core.silence import HeadWatch
 from raybootd.core.state import State
@@ -45,7 +46,9 @@ class Voter:
         self._after_this_write: list[Effect | votes.Elected] = []
         self._after_next_write: list[Effect | votes.Elected] = []
         self._suspect: Leader | None = None
-        self._watch = HeadWatch(config.silence_timeout, 1 if config.store else PATIENCE_WITHOUT_STORE)
+        # Once a head's lease has run out, its attempt is over, and waiting longer for it would save no work.
+        patience = LEASE if config.mode == "run" and config.retries else PATIENCE_WITHOUT_STORE
+        self._watch = HeadWatch(config.silence_timeout, 1 if config.store else patience)
         self._probing = False
         self._headless_since = state.now
         self._silent_rank: int | None = None

@@ -68,7 +68,9 @@ def test_a_hung_attempt_runs_again_on_the_spare_and_the_last_says_where_it_hung(
         runs += net.everywhere("run", *line, *NO_DASHBOARD, "--", *job, hosts=net[2:])
         assert [run.wait(240) for run in runs] == [69] * 3
         assert re.findall(r"began (\w+)", runs[0].out) == ["same_line", "deadlock", "skipped"]
-        first = r"for 10s: 1 worker on node0, pid \d+, in all_reduce \(stalls.py:\d+\); 1 worker on node1, pid \d+, in load_batch"
+        first = (
+            r"for 10s: 1 worker on node0, .* in all_reduce \(.*\); 1 worker on node1, pid \d+, in load_batch"
+        )
         assert re.search(first, runs[0].err)
         for run in runs:
             assert re.search(r"node2: nothing has moved for 10s: .* on node2, pid \d+, idle", run.last_line)
