@@ -1,11 +1,14 @@
 """Finding an agent to ask: on this host through the state folder, from elsewhere through --peers."""
 
+import contextlib
 import os
+import pwd
 import socket
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from raybootd.config import contact, secret
 from raybootd.config.load import Flags, load
@@ -27,17 +30,17 @@ T = TypeVar("T")
 class Cluster(NamedTuple):
     name: str
     keys: Keys
-    # Agents to try, in order.
+    # Agents to try, in order. The one that has answered last comes first.
     endpoints: list[tuple[str, int]]
     # The state folders of its nodes on this host; empty from elsewhere.
     folders: list[Path]
 
     def ask(self, route: str, kind: type[T], **arguments: Any) -> T:
         problems: list[RaybootdError] = []
-        order = Order(remote=not self.folders, **arguments)
-        for host, port in self.endpoints:
+        order = Order(remote=not self.folders, user=_user(), **arguments)
+        for host, port in list(self.endpoints):
             try:
-                return blocking.call(
+                answer = blocking.call(
                     Signer(self.keys.signing, self.name),
                     host,
                     port,
@@ -48,12 +51,50 @@ class Cluster(NamedTuple):
                 )
             except (Unreachable, Foreign) as error:
                 problems.append(error)
+            else:
+                self.endpoints.sort(key=lambda endpoint: endpoint != (host, port))
+                return answer
         raise next((error for error in problems if isinstance(error, Foreign)), problems[0])
 
-    def variables(self) -> dict[str, str]:
-        """The cluster's address and token, for Ray."""
-        token = {"RAY_AUTH_TOKEN": self.keys.ray_token} if self.keys.ray_token else {}
-        return self.ask("env", Answer).env | token
+    def keys_in_force(self, answer: Answer) -> Keys:
+        """Given the answer to `env`. Ray's keys are those of an earlier secret until the cluster has been restarted."""
+        if self.folders:
+            found = _read_contact(self.folders[0])
+            return found.keys if found else self.keys
+        return self.keys.adopting(answer.sealed)
+
+    def variables(self, for_pid: int = 0) -> dict[str, str]:
+        """The cluster's address and token, for Ray. They hold while that process lives, or else this one."""
+        answer = self.ask("env", Answer)
+        env, keys = dict(answer.env), self.keys_in_force(answer)
+        if env.pop("RAYBOOTD_TLS", None):
+            env |= self._from_outside(keys, "RAY_USE_TLS" in env, for_pid or os.getpid())
+        return env | ({"RAY_AUTH_TOKEN": keys.ray_token} if keys.ray_token else {})
+
+    def _from_outside(self, keys: Keys, needs_certificate: bool, pid: int) -> dict[str, str]:
+        """Under --tls, a host without an agent makes its own certificate, and its own way to the dashboard."""
+        import subprocess
+        import sys
+
+        from raybootd.rayctl import tls_files
+
+        env = {}
+        if needs_certificate:
+            folder = folders.state_root(None, {}) / f"client-{keys.digest}"
+            folder.mkdir(mode=0o700, exist_ok=True)
+            env = tls_files.write(folder, keys.authority, [])
+        with socket.create_server(("127.0.0.1", 0)) as sock:
+            subprocess.run(
+                [sys.executable, "-P", "-m", "raybootd.dashboard", str(sock.fileno()), str(pid)],
+                input=msgspec.json.encode((self.name, self.keys, self.endpoints)),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[sock.fileno()],
+                start_new_session=True,
+                check=True,
+            )
+            url = f"http://127.0.0.1:{sock.getsockname()[1]}"
+        return env | {"RAY_DASHBOARD_ADDRESS": url, "RAY_API_SERVER_ADDRESS": url}
 
     def driver_env(self) -> dict[str, str]:
         """This process's environment, made fit for a driver on the cluster."""
@@ -63,6 +104,20 @@ class Cluster(NamedTuple):
         base = inherited(os.environ)
         own_choice = {name: base[name] for name in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP") if name in base}
         return marked(base | self.variables() | own_choice)
+
+
+def _user() -> str:
+    name = f"uid {os.getuid()}"
+    with contextlib.suppress(KeyError):
+        name = pwd.getpwuid(os.getuid()).pw_name
+    sudoer = os.environ.get("SUDO_USER") if os.getuid() == 0 else None
+    return (sudoer or name).encode(errors="replace").decode()[:64]
+
+
+def running_here(flags: Flags, plan: Plan) -> Cluster | None:
+    """The cluster of that plan, if one of its agents runs on this host and this user may ask it."""
+    wanted = {key: flags[key] for key in ("state_dir", "port") if key in flags} | {"cluster": plan.cluster}
+    return _on_this_host(wanted, replace(plan.settings, cluster=plan.cluster))
 
 
 def settings_of(flags: Flags) -> Settings:
@@ -84,17 +139,18 @@ def local_nodes(flags: Flags, settings: Settings) -> list[Path]:
     return [node for root in roots for node in folders.node_folders(root, named)]
 
 
+def check_may_use_service() -> None:
+    if folders.SERVICE_STATE.is_dir() and not os.access(folders.SERVICE_STATE, os.X_OK):
+        group = folders.SERVICE_STATE.group()
+        raise Foreign(f"only root and members of the group {group} may use this host's raybootd service")
+
+
 def find(flags: Flags) -> Cluster:
     settings = settings_of(flags)
     if "peers" not in flags and (found := _on_this_host(flags, settings)):
         return found
-    if (
-        "peers" not in flags
-        and folders.SERVICE_STATE.is_dir()
-        and not os.access(folders.SERVICE_STATE, os.X_OK)
-    ):
-        group = folders.SERVICE_STATE.group()
-        raise Foreign(f"only root and members of the group {group} may use this host's raybootd service")
+    if "peers" not in flags:
+        check_may_use_service()
     if not settings.peers:
         which = f" of the cluster {settings.cluster!r}" if settings.cluster else ""
         raise Unreachable(f"no agent{which} runs on {socket.gethostname()}; from another host, give --peers")

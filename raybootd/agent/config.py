@@ -1,13 +1,19 @@
 """From the plan to what the core needs to know of it."""
 
 import sys
+import zlib
 from pathlib import Path
 
+from raybootd import __version__
 from raybootd.config.plan import DEFAULT_PORT, Plan
+from raybootd.config.settings import Settings
 from raybootd.core.identity import Audience, Config, Pairs
 
+# These are meant to differ between nodes.
+_OF_ONE_NODE = ("rank", "port", "address", "interface", "state_dir", "secret_file")
 
-def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
+
+def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int | None = None) -> Config:
     s = plan.settings
     python = (sys.executable, "-P", "-m")
     setup: dict[Audience, str | None] = {"all": s.setup, "head": s.head.setup, "worker": s.worker.setup}
@@ -21,6 +27,10 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
         maximum=plan.maximum,
         expected=_expected(plan, hostname),
         peers=len(plan.peers),
+        voter_names=plan.voter_names,
+        listed_as=str(s.peers[rank]) if plan.voter_names and plan.rank is None and rank is not None else "",
+        usual_port=plan.ports[0],
+        profile=_profile(s),
         store=bool(s.head_store),
         dedicated_head=s.dedicated_head,
         shares_hosts=not plan.peers or (not s.port and port != DEFAULT_PORT and not plan.peers[0].port),
@@ -33,6 +43,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
         node_restarts=plan.node_restarts,
         command=plan.command,
         on_missing=s.on_missing,
+        on_event=s.on_event,
         setup={audience: line for audience, line in setup.items() if line},
         sidecars={audience: pairs for audience, pairs in sidecars.items() if pairs},
         probes={audience: pairs for audience, pairs in probes.items() if pairs},
@@ -40,6 +51,14 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path) -> Config:
         log_copier=(*python, "raybootd.sidecars.log_sync", str(folder), s.log_dir) if s.log_dir else (),
         mlflow_logger=(*python, "raybootd.sidecars.mlflow_metrics") if s.mlflow else (),
     )
+
+
+def _profile(settings: Settings) -> dict[str, str]:
+    defaults = Settings()
+    values = {key: getattr(settings, key) for key in Settings.__struct_fields__ if key not in _OF_ONE_NODE}
+    given = {key: repr(value) for key, value in values.items() if value != getattr(defaults, key)}
+    digests = {key: f"{zlib.crc32(text.encode(errors='replace')):08x}" for key, text in given.items()}
+    return digests | {"version": __version__}
 
 
 def _expected(plan: Plan, hostname: str) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from raybootd.agent.directory import Directory
 from raybootd.agent.journal import Journal
 from raybootd.agent.keeper_link import KeeperLink
+from raybootd.agent.keyring import Keyring
 from raybootd.agent.loop import Loop
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
@@ -24,6 +25,8 @@ from raybootd.host.threads import Lane
 Work = Coroutine[Any, Any, Event | None]
 Handlers = Mapping[type[Effect], Callable[[Any], Work | None]]
 LOOK_AGAIN = 0.05
+# The key of the work that gives events to --on-event, for which an agent that exits waits a moment.
+HOOK_WORK = "hook"
 
 
 class Part(Protocol):
@@ -47,13 +50,19 @@ class Context:
         crash: Callable[[BaseException], None],
     ) -> None:
         self.plan, self.me, self.folders, self.keeper, self.journal = plan, me, folders, keeper, journal
-        self.keys = Keys()
+        self.keyring = Keyring()
+        # Ray's variables for TLS; empty without it.
+        self.ray_tls: dict[str, str] = {}
         # For the node's own folders. If that disk hangs, only the calls that need it do.
         self.disk = Lane()
         self._loop, self._crash = loop, crash
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
         self._numbers = itertools.count(1)
         self._replies: dict[int, asyncio.Future[Reply]] = {}
+
+    @property
+    def keys(self) -> Keys:
+        return self.keyring.keys
 
     @property
     def snapshot(self) -> Snapshot:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from raybootd.config.plan import Plan
+from raybootd.core.hostlist import expand
 from raybootd.core.messages import FORMAT, Find, Sighting
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import chosen_by_user, outward
@@ -72,7 +73,9 @@ class Directory:
                 sighting = await self.client.call(*endpoint, "/v1/find", Find(), Sighting, TIMEOUT)
             except RaybootdError as error:
                 return endpoint, error
-            if sighting.rank != rank:
+            # While the peers are being changed, that host may count itself under another rank.
+            moved = sighting.listed_as and sighting.listed_as == self.name(rank)
+            if sighting.rank != rank and not moved:
                 return endpoint, Unreachable(
                     f"{self.name(rank)} does not answer as rank {rank}", refused=True
                 )
@@ -92,6 +95,17 @@ class Directory:
                 task.cancel()
         errors = [error for task in tasks if isinstance(error := task.result()[1], RaybootdError)]
         raise next((error for error in errors if isinstance(error, Foreign)), errors[0])
+
+    async def ask_by_name(self, name: str) -> Sighting | None:
+        """For a host that may be among the peers no longer."""
+        (peer,) = expand(name)
+        for port in (peer.port,) if peer.port else self._plan.ports:
+            try:
+                return await self.client.call(peer.host, port, "/v1/find", Find(), Sighting, TIMEOUT)
+            except RaybootdError as error:
+                if isinstance(error, Unreachable) and not error.refused:
+                    break
+        return None
 
     async def _endpoints(self, rank: int) -> list[list[Endpoint]]:
         if self._plan.peers:

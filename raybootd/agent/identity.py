@@ -48,6 +48,13 @@ async def find_rank(plan: Plan) -> int | None:
     return await rank_by_address(plan) if by_name is None else by_name
 
 
+async def rank_after_change(before: Plan, rank: int | None, after: Plan) -> int | None:
+    """A node keeps its entry, so that a name server that is down at a reload cannot cost it its place."""
+    if after.rank is None and rank is not None and before.peers[rank] in after.peers:
+        return after.peers.index(before.peers[rank])
+    return await find_rank(after)
+
+
 def rank_by_name(plan: Plan) -> int | None:
     hostname, own = socket.gethostname().lower(), addresses.own()
     short = hostname.partition(".")[0]
@@ -133,7 +140,8 @@ class Listeners:
         # A command may call the dashboard before that is up. It then calls here, and is kept waiting.
         self.early_port = early_port
         may_run_command = plan.mode == "run" and rank is not None and rank < plan.voters
-        if may_run_command and not (port or plan.settings.head_store) and arguments.has_dashboard(plan):
+        early = may_run_command and not plan.settings.head_store
+        if (early or plan.settings.tls) and not port and arguments.has_dashboard(plan):
             self.early_port = self._choose(RELAY_PORTS[1], addresses.LOOPBACK)
 
     def _choose(self, choices: Iterable[int], address: str) -> int:

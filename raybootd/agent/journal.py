@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.core.effects import Level, Say
+from raybootd.core.effects import Level, Record, Say
 from raybootd.core.messages import FORMAT, Fault
-from raybootd.host.journals import FILE, Entry
+from raybootd.host.journals import Entry, append
 from raybootd.host.threads import Lane
 
 _PRIORITY = {"info": 6, "warning": 4, "error": 3}
@@ -42,19 +42,18 @@ class _Output:
 
 class Journal:
     def __init__(self, folder: Path, name: Callable[[], str], log_format: str) -> None:
-        self._name, self._path = name, folder / FILE
+        self._name = name
         self._json = log_format == "json"
         self._live = sys.stderr.isatty() and not self._json
         stream = os.fstat(2)
         self._journald = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-        self._file, self._screen = _Output(self._append), _Output(lambda data: os.write(2, data))
+        self._file, self._screen = (
+            _Output(lambda line: append(folder, line)),
+            _Output(lambda data: os.write(2, data)),
+        )
         self._progress = self._progress_said = ""
         self._progress_said_at = time.monotonic()
         self._on_screen = False
-
-    def _append(self, data: bytes) -> None:
-        with self._path.open("ab") as file:
-            file.write(data)
 
     def _entry(self, said: Say) -> Entry:
         text = said.message.encode(errors="replace").decode()
@@ -74,6 +73,13 @@ class Journal:
         self._file.put(msgspec.json.encode(self._entry(said)) + b"\n")
         if said.shown:
             self._show(self.line(said) + "\n")
+
+    def record(self, record: Record) -> None:
+        entry = self._entry(Say(record.message, seconds=record.seconds_ago))
+        entry = msgspec.structs.replace(
+            entry, kind="event", event=record.kind, about=record.node, user=record.user
+        )
+        self._file.put(msgspec.json.encode(entry) + b"\n")
 
     def say(self, message: str, level: Level = "info") -> None:
         self.write(Say(message, level))

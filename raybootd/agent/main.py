@@ -11,10 +11,12 @@ from raybootd.agent.api.routes import Routes
 from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
+from raybootd.agent.head.hook import Hook
 from raybootd.agent.head.members import Members
 from raybootd.agent.head.store import HeadStore
 from raybootd.agent.head.table import Table
 from raybootd.agent.keeper_link import KeeperLink
+from raybootd.agent.keys import KeyKeeper
 from raybootd.agent.member.calls import Calls
 from raybootd.agent.member.relays import Relays
 from raybootd.agent.processes.children import Children
@@ -23,12 +25,12 @@ from raybootd.agent.processes.ray import Rays
 from raybootd.agent.runtime import Runtime
 from raybootd.agent.startup import Startup
 from raybootd.agent.voter.voter import Voter
+from raybootd.core.effects import Say
 from raybootd.core.events import Connected
 from raybootd.core.identity import Identity
 from raybootd.errors import UNAVAILABLE, RaybootdError
 from raybootd.host import folders, gpus
 from raybootd.net import relay
-from raybootd.net.signing import Verifier
 from raybootd.rayctl import environment, handoff
 from raybootd.rayctl.subject import topology
 
@@ -60,12 +62,22 @@ async def _start(keeper: KeeperLink) -> None:
         keeper.first_agent or inherited.agent_fault is not None or plan.mode == "run" or inherited.starts_over
     ):
         plan, reload_note = saved.reloaded(inherited)
-        keeper.remember(plan=plan)
     rank = inherited.rank if "rank" in keeper.memory else await identity.find_rank(plan)
+    if plan.peers != inherited.plan.peers:
+        try:
+            rank = await identity.rank_after_change(inherited.plan, rank, plan)
+        except RaybootdError as error:
+            plan, reload_note = (
+                inherited.plan,
+                Say(f"reloaded the code, but kept the running settings: {error}", "warning"),
+            )
     temp = Path(inherited.temp or folders.temp_folder(keeper.folder, os.environ))
     places = folders.NodeFolders(keeper.folder, keeper.folder / "logs" / inherited.life.incarnation, temp)
     listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports, inherited.early_port)
+    state = saved.for_the_core(inherited)
     keeper.remember(
+        voters=state.voters,
+        plan=plan,
         rank=rank,
         port=listeners.port,
         relay_ports=listeners.relay_ports,
@@ -84,21 +96,27 @@ async def _start(keeper: KeeperLink) -> None:
         listeners.relay_ports and (relay.HOST, *listeners.relay_ports),
         listeners.early_port,
     )
-    state = saved.for_the_core(inherited)
     for name, launch in (("ray", state.ray), ("ray-head", state.head_ray)):
         # The first release did not save these. Without its id, this node would report its raylet gone.
         if launch and not launch.node_id and (progress := handoff.read_progress(keeper.folder / name)):
             launch.node_id, launch.serves = progress.node_id, progress.serves
 
     runtime = Runtime(
-        plan, me, config.for_the_core(plan, me.hostname, me.port, keeper.folder), state, places, keeper
+        plan, me, config.for_the_core(plan, me.hostname, me.port, keeper.folder, rank), state, places, keeper
     )
-    context, verifier = runtime.context, Verifier(plan.cluster)
-    routes, voter, logs = Routes(context, verifier), Voter(context, state.vote), Logs(context)
+    context = runtime.context
+    routes, voter, logs = (
+        Routes(context, saved.in_force(inherited, plan)),
+        Voter(context, state.vote),
+        Logs(context),
+    )
+    keys = KeyKeeper(context, routes.server)
     rays, hardware = Rays(context), Hardware(context)
     children = Children(context, inherited.terminal, rays, logs)
     runtime.add(voter, logs, rays, children, Probes(context), Calls(context), Relays(context, listeners))
-    runtime.add(Table(context), Members(context), HeadStore(context), hardware, routes.stacks)
+    runtime.add(
+        Table(context), Members(context), HeadStore(context), Hook(context), hardware, keys, routes.stacks
+    )
     startup = Startup(context, inherited, routes.server)
 
     await startup.restore_folders()
@@ -108,12 +126,14 @@ async def _start(keeper: KeeperLink) -> None:
     startup.say_what_came_before(reload_note)
 
     async def connect() -> None:
-        await startup.load_keys()
+        await keys.load(inherited.keys, reloads=reload_note is not None)
+        context.start(startup.keep_folders(keys.keep_files))
+        context.start(logs.keep_within_bounds())
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if state.set_up or state.failure else await gpus.survey()
         kept = await startup.kept_quarantine()
-        verifier.key = context.keys.signing
+        routes.open_to_agents()
         context.post(Connected(record, kept, topology(plan, found or gpus.Gpus())))
         context.start(check_host(context, hardware, found))
         await startup.find_place(votes=record is not None)

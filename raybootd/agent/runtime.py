@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from raybootd.agent.context import Context, Part, Work
+from raybootd.agent.context import HOOK_WORK, Context, Part, Work
 from raybootd.agent.journal import Journal
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.loop import Loop
 from raybootd.config.plan import Plan
-from raybootd.core.effects import Effect, Exit, Reply, Say, ShowProgress, TellSupervisor
+from raybootd.core.effects import Effect, Exit, Record, Reply, Say, ShowProgress, TellSupervisor
 from raybootd.core.identity import Config, Identity
 from raybootd.core.node import Node
 from raybootd.core.saved import Saved
@@ -20,6 +20,7 @@ from raybootd.host.folders import NodeFolders
 
 # The event loop's timers count in milliseconds, and one that came early would only have to be set again.
 TIMER_SLACK = 0.001
+LAST_EVENTS = 5.0
 
 
 class Runtime:
@@ -34,6 +35,7 @@ class Runtime:
         self._alarm: asyncio.TimerHandle | None = None
         self._handlers: dict[type[Effect], Callable[[Any], Work | None]] = {
             Say: self._journal.write,
+            Record: self._journal.record,
             ShowProgress: self._show_progress,
             Reply: self.context.reply,
             TellSupervisor: lambda effect: keeper.tell("status", text=" ".join(effect.text.split())),
@@ -75,6 +77,7 @@ class Runtime:
         outcome = effect.outcome
         if outcome.code and outcome.fault and outcome.fault.process != "command":
             self._journal.show_log(outcome.fault)
+        await self.context.until(lambda _: not self.context.is_running(HOOK_WORK), LAST_EVENTS)
         await self._journal.flush()
         last = Say(
             outcome.reason, "error" if outcome.code else "info", "outcome", True, outcome.fault, outcome.code

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
 from raybootd.config.settings import OPTIONS, Settings
+from raybootd.core import voter_change
 from raybootd.core.effects import Say
 from raybootd.core.messages import FORMAT
 from raybootd.core.saved import Saved
@@ -17,6 +18,7 @@ from raybootd.errors import RaybootdError, UsageError
 from raybootd.launchers import make_plan
 
 _RELOADS = {key for key in Settings.__struct_fields__ if key not in OPTIONS or OPTIONS[key].reloads}
+_MEMBERSHIP = {"peers", "voters", "nodes"}
 
 
 class KeeperLife(Struct, frozen=True):
@@ -52,7 +54,16 @@ def read(memory: dict[str, Any]) -> Inheritance:
 
 
 def for_the_core(inherited: Inheritance) -> Saved:
-    return Saved(**{name: getattr(inherited, name) for name in Saved.__struct_fields__})
+    saved = Saved(**{name: getattr(inherited, name) for name in Saved.__struct_fields__})
+    if saved.assignment and not saved.voters:  # the first release did not save them
+        saved.voters = inherited.plan.voter_names
+    return saved
+
+
+def in_force(inherited: Inheritance, plan: Plan) -> Settings:
+    """As they would be written, without what `--local` has filled in for each node."""
+    keys = _RELOADS - _MEMBERSHIP if plan.local_nodes else _RELOADS
+    return replace(inherited.settings, **{key: getattr(plan.settings, key) for key in keys})
 
 
 def reloaded(inherited: Inheritance) -> tuple[Plan, Say]:
@@ -62,8 +73,39 @@ def reloaded(inherited: Inheritance) -> tuple[Plan, Say]:
         fresh = make_plan(running.mode, inherited.flags, os.environ)[0].settings
     except UsageError as error:
         return running, Say(f"reloaded the code, but kept the running settings: {error}", "warning")
-    settings = replace(running.settings, **{key: getattr(fresh, key) for key in _RELOADS})
-    first = inherited.settings
-    stuck = [key for key in OPTIONS if key not in _RELOADS and getattr(fresh, key) != getattr(first, key)]
+
+    def with_fresh(keys: set[str]) -> Plan:
+        return replace(
+            running, settings=replace(running.settings, **{key: getattr(fresh, key) for key in keys})
+        )
+
+    plan, reason = with_fresh(_RELOADS), ""
+    if not (running.voter_names and plan.voter_names) or (reason := _against(inherited, plan)):
+        plan = with_fresh(_RELOADS - _MEMBERSHIP)
+    applied = in_force(inherited, plan)
+    stuck = [key for key in OPTIONS if getattr(fresh, key) != getattr(applied, key)]
     text = "reloaded" + (f"; these take effect only at a restart: {', '.join(stuck)}" if stuck else "")
-    return replace(running, settings=settings), Say(text, "warning" if stuck else "info")
+    return plan, Say(text + (f" ({reason})" if reason else ""), "warning" if stuck else "info")
+
+
+def _against(inherited: Inheritance, plan: Plan) -> str:
+    """Why the running node cannot take these peers; empty if it can."""
+    before, after = inherited.plan.voter_names, plan.voter_names
+    if voter_change.too_abrupt(before, after):
+        return "a reload can replace only one voter at a time"
+    changing = inherited.vote.former_voters if inherited.vote else ()
+    if changing and after not in (before, changing):
+        return "the last change of the voters has not reached a majority of them yet"
+    rank = inherited.rank
+    if (
+        inherited.leadership
+        and rank is not None
+        and before[rank] not in after
+        and not plan.settings.head_store
+    ):
+        return "this node is head and would not be a voter; without a head store, that would end all running work"
+    try:
+        plan.check()
+    except UsageError as error:
+        return str(error)
+    return ""

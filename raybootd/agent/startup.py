@@ -1,31 +1,28 @@
-"""The steps of start-up that may have to wait: the port, the secret, the address and the rank."""
+"""The steps of start-up that may have to wait: the port, the address and the rank."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable
-
-import msgspec
+import time
+from collections.abc import Awaitable, Callable
 
 from raybootd.agent import identity
 from raybootd.agent.context import Context
-from raybootd.agent.directory import Directory
 from raybootd.agent.saved import Inheritance
-from raybootd.config import contact
-from raybootd.core.effects import Say
+from raybootd.core.effects import Record, Say
 from raybootd.core.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
 from raybootd.core.findings import Quarantine
-from raybootd.core.messages import FORMAT, Fault, Outcome
+from raybootd.core.messages import Fault, Outcome
 from raybootd.core.units import show_exit
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, checks, folders, journals, quarantine
-from raybootd.net.client import Client
+from raybootd.host import checks, folders, journals, quarantine
 from raybootd.net.server import Server
-from raybootd.net.signing import Signer
 
 RETRY = 0.1
 RANK_RETRY = 2.0
 FOLDER_PERIOD = 5.0
+# In those periods.
+ALIVE_EVERY = 2
 TOUCH_EVERY = 720
 
 
@@ -33,8 +30,7 @@ class Startup:
     def __init__(self, context: Context, inherited: Inheritance, server: Server) -> None:
         self._context, self._inherited, self._server = context, inherited, server
         self._plan, self._me = context.plan, context.me
-        self._contact = b""
-        self._cut_short = False
+        self._cut_short_at: float | None = None
 
     async def or_give_up(self, work: Awaitable[None]) -> CannotGoOn | None:
         try:
@@ -56,12 +52,16 @@ class Startup:
         name = context.snapshot.name
         if reload_note:
             context.journal.write(reload_note)
+            context.journal.record(Record("reload", name, f"{name} {reload_note.message}"))
         if ending is not None:
             text = f"the agent {ending if isinstance(ending, str) else show_exit(ending)}"
             cause = "frozen" if isinstance(ending, str) else "signal" if ending < 0 else "exit"
             context.post(Noticed(Fault(name, "agent", text, minor=True), "a new one carries on", cause))
-        if self._cut_short:
-            context.post(Noticed(Fault(name, "host", journals.ENDED_ABRUPTLY), "it has started again"))
+        if self._cut_short_at:
+            fault = Fault(
+                name, "host", journals.ENDED_ABRUPTLY, lag=max(0.0, time.time() - self._cut_short_at)
+            )
+            context.post(Noticed(fault, "it has started again"))
 
     # The folders
 
@@ -70,7 +70,7 @@ class Startup:
         with contextlib.suppress(OSError):  # on a full disk, whatever needs them says so
             await context.disk.run(context.folders.restore)
             if self._me.first_agent and self._plan.mode == "serve":
-                self._cut_short = await context.disk.run(journals.ended_abruptly, context.folders.logs)
+                self._cut_short_at = await context.disk.run(journals.ended_abruptly, context.folders.logs)
 
     async def kept_quarantine(self) -> Quarantine | None:
         """One from an earlier life of this node."""
@@ -80,39 +80,20 @@ class Startup:
                 return await context.disk.run(quarantine.read, context.folders.state)
         return None
 
-    async def _keep_folders(self) -> None:
+    async def keep_folders(self, keep_files: Callable[[], None]) -> None:
         """A temp cleaner goes by age, and `rm -rf /tmp/*` by nothing."""
         context, turn = self._context, 0
         while True:
             await asyncio.sleep(FOLDER_PERIOD)
             turn += 1
-            with contextlib.suppress(OSError):
-                await context.disk.run(self._write_contact)
+            with contextlib.suppress(OSError, RaybootdError):
+                await context.disk.run(keep_files)
+                if turn % ALIVE_EVERY == 0:  # after a power cut, this tells the next life when that was
+                    await context.disk.run(os.utime, context.folders.logs)
                 if turn % TOUCH_EVERY == 0:
                     await context.disk.run(folders.touch_all, context.folders.temp, context.folders.state)
 
-    def _write_contact(self) -> None:
-        places = self._context.folders
-        places.restore()
-        if not (file := places.state / contact.FILE).exists() or file.read_bytes() != self._contact:
-            folders.write_whole(file, self._contact)
-
-    # The secret, the address and the rank
-
-    async def load_keys(self) -> None:
-        context, plan, me = self._context, self._plan, self._me
-        context.keys = self._inherited.keys or await identity.load_keys(
-            plan, me.rank, lambda text: context.post(Waiting(text))
-        )
-        context.keeper.remember(keys=context.keys)
-        context.directory = Directory(plan, Client(Signer(context.keys.signing, plan.cluster)), plan.mode)
-        host, job = identity.bind_address(plan) or addresses.LOOPBACK, os.environ.get("SLURM_JOB_ID", "")
-        self._contact = msgspec.json.encode(
-            contact.Contact(FORMAT, plan.cluster, host, me.port, context.keys, job)
-        )
-        with contextlib.suppress(OSError):
-            await context.disk.run(self._write_contact)
-        context.start(self._keep_folders())
+    # The address and the rank
 
     async def find_place(self, votes: bool) -> None:
         await asyncio.gather(

@@ -20,7 +20,9 @@ def ray_endpoints(context: Context, remote: bool = False) -> tuple[str, str] | N
         host, gcs, dashboard = session.address, session.gcs_port, session.dashboard_port
     else:
         return None
-    return join_port(host, gcs), f"http://{join_port(host, dashboard)}"
+    encrypted = context.plan.settings.tls and context.me.early_port
+    url = join_port(addresses.LOOPBACK, context.me.early_port) if encrypted else join_port(host, dashboard)
+    return join_port(host, gcs), f"http://{url}"
 
 
 def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
@@ -29,13 +31,13 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
     env = environment.access(context.plan, context.keys.ray_token, on_loopback(context))
     head = assignment.lead.address if assignment else ""
     if not remote:
-        env |= environment.for_address(address, addresses.own().get(address), head)
+        env |= environment.for_address(address, addresses.own().get(address), head) | context.ray_tls
     if endpoints := ray_endpoints(context, remote):
         gcs, dashboard = endpoints
         early = context.me.early_port and context.snapshot.dashboard_starting and not remote
         if early:
             dashboard = f"http://{addresses.LOOPBACK}:{context.me.early_port}"
         env |= {"RAY_ADDRESS": gcs, "RAY_DASHBOARD_ADDRESS": dashboard, "RAYBOOTD_HEAD_ADDRESS": head}
-        if early or (context.me.relay and not remote):
+        if early or ((context.me.relay or context.plan.settings.tls) and not remote):
             env["RAY_API_SERVER_ADDRESS"] = dashboard
     return env

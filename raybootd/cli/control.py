@@ -1,5 +1,6 @@
 """The commands that give the cluster an order, or use it."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -7,6 +8,7 @@ import sys
 import time
 
 from raybootd import access
+from raybootd.cli import private_code
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Status
 from raybootd.core.units import show_duration
@@ -42,12 +44,13 @@ def wait(args: Arguments) -> int:
 
 
 def env(args: Arguments) -> int:
-    from raybootd.rayctl.environment import STALE
+    from raybootd.rayctl.environment import is_stale
     from raybootd.rayctl.node_variables import MARK, marked
 
-    variables = access.find(args.flags).variables()
+    # This process ends at once, and in `$(...)` its parent does too. The session is the shell's.
+    variables = access.find(args.flags).variables(for_pid=os.getsid(0) or 1)
     for name in os.environ.keys() - variables.keys():
-        if STALE.fullmatch(name):
+        if is_stale(name, os.environ):
             print(f"unset {name}")
     for name, value in (variables | {MARK: marked(os.environ | variables)[MARK]}).items():
         print(f"export {name}={shlex.quote(value)}")
@@ -65,7 +68,11 @@ def become(command: list[str], variables: dict[str, str]) -> int:
 
 
 def exec_(args: Arguments) -> int:
-    return become(args.command, access.find(args.flags).driver_env())
+    cluster = access.find(args.flags)
+    with contextlib.suppress(OSError, KeyError):
+        if cluster.folders and (warning := private_code.warning(args.command, cluster.folders[0])):
+            print(f"raybootd: {warning}", file=sys.stderr)
+    return become(args.command, cluster.driver_env())
 
 
 def stop(args: Arguments) -> int:
@@ -82,6 +89,11 @@ def stop(args: Arguments) -> int:
 
 def drain(args: Arguments) -> int:
     print(access.find(args.flags).ask("drain", Answer, node=args.node).text)
+    return 0
+
+
+def remove(args: Arguments) -> int:
+    print(access.find(args.flags).ask("remove", Answer, node=args.node).text)
     return 0
 
 

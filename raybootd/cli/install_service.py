@@ -1,5 +1,6 @@
 """`install-service`: the unit, config file, secret and user for this installation."""
 
+import contextlib
 import grp
 import hashlib
 import os
@@ -16,7 +17,7 @@ from raybootd.cli.parser import Arguments
 from raybootd.cli.start import check
 from raybootd.config import load, secret
 from raybootd.config.plan import Plan
-from raybootd.config.settings import OPTIONS
+from raybootd.config.settings import OPTIONS, flag
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host.folders import SERVICE_STATE, write_whole
 
@@ -24,6 +25,9 @@ UNIT = Path("/etc/systemd/system/raybootd.service")
 CONFIG = load.DEFAULT_FILE
 SECRET = secret.SERVICE_FILE
 DEFAULT_USER = "raybootd"
+# The same on every host, since the voters share the head store's files. It lies in a range that neither useradd's
+# defaults nor systemd hand out.
+DEFAULT_UID = 60828
 _STAMP = "# Written by `raybootd install-service`, which leaves it alone once edited. Checksum: "
 
 
@@ -40,7 +44,8 @@ def install_service(args: Arguments) -> int:
         print(f"# {UNIT}\n{unit}\n# {CONFIG}\n{config}\n# {SECRET} (mode 0600) holds the secret.")
         return 0
     try:
-        _make_user(user)
+        account = _make_user(user, plan.settings.head_store)
+        _make_shared_folders(account, plan)
         CONFIG.parent.mkdir(exist_ok=True)
         CONFIG.parent.chmod(0o755 | CONFIG.parent.stat().st_mode)
         _write(CONFIG, config, 0o644)
@@ -54,6 +59,8 @@ def install_service(args: Arguments) -> int:
         raise RaybootdError(f"cannot write {error.filename}: {error.strerror}") from None
     _run("systemctl", "daemon-reload")
     running = subprocess.run(["systemctl", "is-active", "--quiet", UNIT.name]).returncode == 0
+    if not (plan.alone or plan.settings.tls or plan.settings.insecure):
+        print("Traffic between hosts is not encrypted; --tls is recommended, on all hosts at once.")
     print(f"Next: systemctl {'reload' if running else 'enable --now'} raybootd")
     return 0
 
@@ -69,7 +76,7 @@ def _unit(user: str) -> str:
     body = re.sub(
         r"^(ExecStart|User|Group)=.*",
         lambda m: f"{m[1]}={lines[m[1]]}",
-        _template(UNIT.name),
+        _template(UNIT.name).replace(f"--owner={DEFAULT_USER}", f"--owner={user}"),
         flags=re.MULTILINE,
     )
     return f"{_STAMP}{_checksum(body)}\n{body}"
@@ -114,14 +121,16 @@ def _config(flags: load.Flags, plan: Plan) -> str:
     return document.as_string()
 
 
-def _make_user(user: str) -> None:
+def _make_user(user: str, store: str | None) -> pwd.struct_passwd:
     try:
         account = pwd.getpwnam(user)
     except KeyError:
+        uid = _free_uid(store)
         _run(
             "useradd",
             "--system",
             "--user-group",
+            *([f"--uid={uid}"] if uid else []),
             # AMD's GPUs are open only to these groups.
             f"--groups={','.join(sorted({group.gr_name for group in grp.getgrall()} & {'render', 'video'}))}",
             "--home-dir",
@@ -131,22 +140,50 @@ def _make_user(user: str) -> None:
             user,
         )
         account = pwd.getpwnam(user)
-    try:
-        groups = os.getgrouplist(user, account.pw_gid)
-        line = [sys.executable, "-I", "-c", "import raybootd"]
-        subprocess.run(
-            line,
-            user=user,
-            group=account.pw_gid,
-            extra_groups=groups,
-            cwd="/",
-            check=True,
-            capture_output=True,
-        )
-    except (OSError, subprocess.CalledProcessError):
+    if _as(account, sys.executable, "-I", "-c", "import raybootd"):
         raise UsageError(
             f"the user {user} cannot run {sys.executable}; install raybootd where it can, as in /opt"
-        ) from None
+        )
+    return account
+
+
+def _free_uid(store: str | None) -> int | None:
+    """That of the service on the other hosts, if the store shows it."""
+    owner = Path(store or "/", "store.json")
+    for uid in (*([owner.stat().st_uid] if os.path.exists(owner) else []), DEFAULT_UID):  # noqa: PTH110
+        try:
+            pwd.getpwuid(uid)
+        except KeyError:
+            return uid
+    return None
+
+
+def _make_shared_folders(account: pwd.struct_passwd, plan: Plan) -> None:
+    """A folder that is missing, or that is empty and root's own, is given to the service. Any other is only checked."""
+    for key, mode in (("head_store", 0o700), ("log_dir", 0o755)):
+        if not (place := getattr(plan.settings, key)) or "://" in place:
+            continue
+        folder = Path(place)
+        with contextlib.suppress(OSError):  # on NFS, root may be nobody
+            folder.mkdir(mode=mode, parents=True, exist_ok=True)
+            if folder.stat().st_uid == 0 and not folder.stat().st_mode & 0o002 and not any(folder.iterdir()):
+                os.chown(folder, account.pw_uid, account.pw_gid)
+        test = 'mkdir -p "$0" && test -w "$0" && { test ! -e "$0/store.json" || test -r "$0/store.json"; }'
+        if _as(account, "/bin/sh", "-c", test, place):
+            raise UsageError(
+                f"{flag(key)}: the user {account.pw_name} (uid {account.pw_uid}) cannot use {folder}; "
+                "give that user the same uid on every host, and let it own the folder"
+            )
+
+
+def _as(account: pwd.struct_passwd, *argv: str) -> int:
+    groups = os.getgrouplist(account.pw_name, account.pw_gid)
+    try:
+        return subprocess.run(
+            argv, user=account.pw_uid, group=account.pw_gid, extra_groups=groups, cwd="/", capture_output=True
+        ).returncode
+    except OSError:
+        return 126
 
 
 def _install_secret(given: str | None, many_hosts: bool) -> None:

@@ -12,7 +12,7 @@ from raybootd.config.settings import OPTIONS, Settings, flag
 from raybootd.core.units import parse_duration, show_duration
 from raybootd.errors import UsageError
 
-FINDING = ("cluster", "peers", "port", "state_dir", "secret_file", "insecure")
+FINDING = ("cluster", "peers", "port", "state_dir", "secret_file", "insecure", "tls")
 _DEFAULTS = Settings()
 
 
@@ -86,8 +86,15 @@ def _wait(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _why(parser: argparse.ArgumentParser) -> None:
+def _log_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-dir", metavar="DIR|URL", help="Read the logs that were copied there.")
+
+
+def _events(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="Draw it as one page, with a lane for each node.")
+
+
+def _why(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeline", action="store_true", help="Draw where each node's bring-up time went.")
 
 
@@ -209,7 +216,13 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     "drain": ("control.drain", "Take a node out of Ray once its work has ended.", "", [_node, _finding]),
     "undrain": (
         "control.undrain",
-        "Put a drained node back, or a quarantined one if its checks now pass.",
+        "Put a drained or removed node back, or a quarantined one if its checks now pass.",
+        "",
+        [_node, _finding],
+    ),
+    "remove": (
+        "control.remove",
+        "Retire a host: it is no longer missed, listed or counted.",
         "",
         [_node, _finding],
     ),
@@ -218,7 +231,19 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
         "why.why",
         "Name the first failure, also after the cluster is gone.",
         "",
-        [_json, _why, _finding],
+        [_json, _log_dir, _why, _finding],
+    ),
+    "events": (
+        "events.events",
+        "Show the cluster's history, and where its time went.",
+        "",
+        [_json, _events, _log_dir, _finding],
+    ),
+    "dashboard": (
+        "dashboard.dashboard",
+        "Serve Ray's dashboard on this machine's loopback, signed in.",
+        "",
+        [_finding],
     ),
     "stacks": (
         "stacks.stacks",
@@ -229,7 +254,7 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     "config": ("show_config.config", "Show every setting, and where it came from.", "", [_json, _settings]),
     "doctor": (
         "doctor.doctor",
-        "Check this host, and with peers the whole group, without starting Ray.",
+        "Check this host and its peers without starting Ray, or ask the cluster that runs here.",
         "",
         [_json, _settings],
     ),

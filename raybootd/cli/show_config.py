@@ -1,5 +1,6 @@
-"""`config` and `secret`: the commands that start nothing and ask no one."""
+"""`config` and `secret`: the commands that start nothing."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,14 +9,15 @@ from pathlib import Path
 
 import msgspec
 
+from raybootd import access
 from raybootd.cli.parser import Arguments, default_text
 from raybootd.cli.tables import table
-from raybootd.config import secret
+from raybootd.config import load, secret
 from raybootd.config.plan import Plan
-from raybootd.config.settings import OPTIONS, Extras
+from raybootd.config.settings import OPTIONS, Extras, Settings
 from raybootd.core.hostlist import fold
 from raybootd.core.units import show_duration
-from raybootd.errors import UsageError
+from raybootd.errors import RaybootdError, UsageError
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments
 
@@ -28,9 +30,13 @@ def config(args: Arguments) -> int:
         if key not in origins and value not in (None, (), ""):
             values[key], origins[key] = value, f"launcher {plan.launch.name}"
     values["cluster"] = plan.cluster
+    pending = {}
+    for key, value in _in_force(args, plan).items():
+        pending[key], values[key], origins[key] = values[key], value, "the running node"
     if args.json:
         settings = {
             key: {"value": _plain(key, value), "origin": origins.get(key, "default")}
+            | ({"not_in_force": _plain(key, pending[key])} if key in pending else {})
             for key, value in values.items()
         }
         print(json.dumps({"launcher": plan.launch.name or None, "settings": settings}, indent=2))
@@ -41,7 +47,20 @@ def config(args: Arguments) -> int:
         if value != Extras()
     ]
     print(f"launcher: {plan.launch.name or 'none found'}\n\n{table(['SETTING', 'ORIGIN', 'VALUE'], rows)}")
+    for key, value in pending.items():
+        step = "a reload" if key not in OPTIONS or OPTIONS[key].reloads else "a restart"
+        print(f"not in force yet: {key} = {_shown(key, value, {})}, which needs {step}")
     return 0
+
+
+def _in_force(args: Arguments, plan: Plan) -> dict[str, object]:
+    """The settings that this host's service has, where its config file now says otherwise."""
+    of_service = load.config_file(args.flags, os.environ) and args.flags.keys() <= {"config"}
+    with contextlib.suppress(RaybootdError):
+        if of_service and (cluster := access.running_here(args.flags, plan)):
+            running = msgspec.structs.asdict(cluster.ask("settings", Settings))
+            return {key: value for key, value in running.items() if value != getattr(plan.settings, key)}
+    return {}
 
 
 def _from_launcher(plan: Plan) -> dict[str, object]:

@@ -21,12 +21,11 @@ from raybootd.host import folders, gpus, limits
 from raybootd.keeper import init
 from raybootd.keeper.keeper import Keeper
 from raybootd.launchers import make_plan, slurm
-from raybootd.rayctl import arguments, environment
+from raybootd.rayctl import arguments, environment, tls_files
 from raybootd.rayctl.store import STANDING, Store, voters_of
 
 # The same line, typed again at once, may find the last one still leaving.
 LOCK_PATIENCE = 5.0
-KEPT_LIVES = 5
 
 
 def run(args: Arguments) -> int:
@@ -73,6 +72,10 @@ def check(plan: Plan) -> None:
     arguments.check(plan)
     if not settings.insecure:
         secret.given(settings, os.environ)
+    if site := tls_files.of_site(os.environ):
+        for name in tls_files.FILES:
+            if not os.access(site[name], os.R_OK):
+                raise UsageError(f"{tls_files.SWITCH} is set, but {name} names no file that can be read")
     if plan.command:
         _check_command(plan)
     if settings.head_store:
@@ -141,8 +144,6 @@ def keep(plan: Plan, root: Path, flags: Flags, as_written: Settings) -> int:
             f"this host already runs that node of the cluster {plan.cluster!r}; give another --cluster, or --rank and --port"
         )
     (folder / contact.FILE).unlink(missing_ok=True)
-    for old in sorted((folder / "logs").glob("*/"))[:-KEPT_LIVES]:
-        shutil.rmtree(old, ignore_errors=True)
     life = {
         "incarnation": f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}",
         "started": time.monotonic(),

@@ -37,6 +37,11 @@ def status(args: Arguments) -> int:
                 shown = msgspec.json.encode({"error": str(error)}).decode() if args.json else str(error)
 
 
+def _remark(node: NodeStatus) -> str:
+    differs = node.differs and f"differs from the head in {', '.join(node.differs)}"
+    return "; ".join(text for text in (node.reason, differs) if text)
+
+
 def render(status: Status) -> str:
     failover = "possible" if status.failover_possible else "not possible"
     lines = [
@@ -44,23 +49,24 @@ def render(status: Status) -> str:
         f"head {status.head}, epoch {status.epoch}; failover is {failover}" if status.head else "no head",
     ]
     if status.ray_address:
-        lines.append(f"Ray {status.ray_address}, dashboard {status.dashboard_url}")
+        dashboard = f", dashboard {status.dashboard_url}" if status.dashboard_url else ""
+        lines.append(f"Ray {status.ray_address}{dashboard}; `raybootd dashboard` opens it in a browser")
     lines += filter(None, (status.waiting, status.stalled))
     rows: list[list[object]]
     if len(status.nodes) <= MOST_ROWS:
-        rows = [[n.name, n.rank, n.address, n.role, n.state, n.restarts, n.reason] for n in status.nodes]
+        rows = [[n.name, n.rank, n.address, n.role, n.state, n.restarts, _remark(n)] for n in status.nodes]
     else:
-        groups: dict[tuple[str, str], list[NodeStatus]] = {}
+        groups: dict[tuple[str, str, str], list[NodeStatus]] = {}
         for node in status.nodes:
-            groups.setdefault((node.role, node.state), []).append(node)
+            groups.setdefault((node.role, node.state, ",".join(node.differs)), []).append(node)
         rows = [
             [
                 fold((n.name for n in group), most=4),
                 "",
                 f"{len(group)} nodes",
-                *key,
+                *key[:2],
                 sum(n.restarts for n in group),
-                group[0].reason,
+                _remark(group[0]),
             ]
             for key, group in groups.items()
         ]

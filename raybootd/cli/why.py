@@ -4,20 +4,18 @@ import datetime
 import itertools
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
 from raybootd import access
 from raybootd.cli import timeline
+from raybootd.cli.journal_files import Journal, of_latest_cluster
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Fault
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders
-from raybootd.host.journals import ENDED_ABRUPTLY, FILE, Entry, entries
+from raybootd.host.journals import ENDED_ABRUPTLY, Entry
 from raybootd.net.signing import Foreign
-
-Journal = list[Entry]
 
 
 def why(args: Arguments) -> int:
@@ -121,15 +119,7 @@ def _unhealed(journal: Journal) -> Iterator[Entry]:
 
 def _journals(args: Arguments) -> list[Journal]:
     """Those of the latest cluster: all lives that overlap, one with another, the one that ended last."""
-    by_cluster: dict[str, list[Journal]] = {}
-    for cluster, data in _files(args):
-        if journal := list(entries(data)):
-            by_cluster.setdefault(cluster, []).append(journal)
-    if not by_cluster:
-        raise RaybootdError(
-            f"there is no journal {f'under {args.log_dir}' if args.log_dir else 'on this host; try --log-dir'}"
-        )
-    journals = max(by_cluster.values(), key=lambda group: max(journal[-1].time for journal in group))
+    journals = of_latest_cluster(args)
     latest = {journal[-1].node: journal for journal in sorted(journals, key=lambda journal: journal[-1].time)}
     newest = max(latest.values(), key=lambda journal: journal[-1].time)
     return [journal for journal in latest.values() if _lasts_until(journal) >= newest[0].time]
@@ -138,19 +128,6 @@ def _journals(args: Arguments) -> list[Journal]:
 def _lasts_until(journal: Journal) -> float:
     """A node that learned no outcome may have lived on a while in silence."""
     return journal[-1].time + (0 if any(event.kind == "outcome" for event in journal) else 60)
-
-
-def _files(args: Arguments) -> Iterator[tuple[str, bytes]]:
-    wanted = args.flags.get("cluster")
-    if not args.log_dir:
-        for node in access.local_nodes(args.flags, access.settings_of(args.flags)):
-            yield from ((node.parent.name, file.read_bytes()) for file in node.glob(f"logs/*/{FILE}"))
-        return
-    from raybootd.sidecars.destination import read_all
-
-    for path, data in read_all(args.log_dir, f"*/*/*/{FILE}") or read_all(args.log_dir, f"*/*/{FILE}"):
-        if wanted in (None, cluster := Path(path).parts[-4]):
-            yield cluster, data
 
 
 def _render(fault: Fault | None, ending: Entry | None, recovered: bool) -> str:

@@ -86,6 +86,12 @@ class Plan(Struct, frozen=True):
         return 3 if self._findable >= 3 and can_lose_one and not self.settings.dedicated_head else 1
 
     @property
+    def voter_names(self) -> tuple[str, ...]:
+        """Empty unless a reload can change the peers."""
+        changeable = self.mode == "serve" and not self.local_nodes
+        return tuple(map(str, self.settings.peers[: self.voters])) if changeable else ()
+
+    @property
     def _findable(self) -> int:
         """How many of the first ranks the others can find."""
         if self.settings.rendezvous_dir and not self.settings.peers:
@@ -119,6 +125,10 @@ class Plan(Struct, frozen=True):
         most = self.size - s.dedicated_head
         if s.address and s.interface:
             raise UsageError("give --address or --interface, not both")
+        if s.tls and s.insecure:
+            raise UsageError(
+                "--tls takes its keys from the secret, and --insecure has none; drop one of them"
+            )
         if s.dedicated_head and self.voters > 1:
             raise UsageError("--dedicated-head makes rank 0 the only voter; drop --voters")
         if self.minimum < 1:

@@ -1,15 +1,22 @@
 """Where the shared secret comes from, and the keys derived from it."""
 
+import base64
+import contextlib
 import hmac
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raybootd.config import values
 from raybootd.config.settings import Settings
 from raybootd.errors import UsageError
+
+if TYPE_CHECKING:
+    from cryptography.fernet import Fernet
 
 VARIABLE = "RAYBOOTD_SECRET"
 CREDENTIAL = "raybootd.secret"
@@ -17,17 +24,71 @@ SERVICE_FILE = Path("/etc/raybootd/secret")
 
 
 class Keys(Struct, frozen=True):
-    """Both are empty under --insecure."""
+    """All are empty under --insecure.
+
+    Ray reads its token and certificates only when it starts. So when the secret is changed, the running
+    cluster keeps those of the old one, and passes them, encrypted, to each node that has only the new one.
+    """
 
     signing: str = ""
     ray_token: str = ""
+    # The seed of the authority that signs Ray's certificates.
+    authority: str = ""
+    # The signing key before a change of the secret, until every node has the new one.
+    former_signing: str = ""
+    # The token and seed that the present secret gives, while others are in force.
+    derived: tuple[str, str] | None = None
 
     @classmethod
     def derive(cls, secret: str, cluster: str) -> "Keys":
         def key(purpose: str) -> str:
             return hmac.digest(os.fsencode(secret), f"raybootd {purpose} {cluster}".encode(), "sha256").hex()
 
-        return cls(key("signing"), key("ray token"))
+        return cls(key("signing"), key("ray token"), key("authority"))
+
+    @property
+    def accepted(self) -> list[str]:
+        return [self.signing, self.former_signing] if self.former_signing else [self.signing]
+
+    @property
+    def digest(self) -> str:
+        """By which nodes can tell whether they have the same secret."""
+        return hmac.digest(self.signing.encode(), b"raybootd digest", "sha256").hex()[:8]
+
+    def followed_by(self, new: "Keys") -> "Keys":
+        if new.signing == self.signing:
+            return self
+        return replace(new, former_signing=self.signing)._with_ray_keys(self.ray_token, self.authority)
+
+    def _with_ray_keys(self, token: str, authority: str) -> "Keys":
+        derived = self.derived or (self.ray_token, self.authority)
+        return replace(
+            self, ray_token=token, authority=authority, derived=None if derived[0] == token else derived
+        )
+
+    def sealed(self) -> tuple[str, ...]:
+        if not (self.derived or self.former_signing):
+            return ()
+        text = f"{self.ray_token} {self.authority}".encode()
+        return tuple(_cipher(key).encrypt(text).decode() for key in self.accepted)
+
+    def adopting(self, sealed: tuple[str, ...]) -> "Keys":
+        """With Ray's keys as the agent has them that sent `sealed`. If it sent none, they are its secret's own."""
+        if not sealed:
+            return self._with_ray_keys(*self.derived) if self.derived and not self.former_signing else self
+        from cryptography.fernet import InvalidToken
+
+        for key in self.accepted:
+            for text in sealed:
+                with contextlib.suppress(InvalidToken):
+                    return self._with_ray_keys(*_cipher(key).decrypt(text).decode().split(" "))
+        return self
+
+
+def _cipher(signing: str) -> "Fernet":
+    from cryptography.fernet import Fernet
+
+    return Fernet(base64.urlsafe_b64encode(hmac.digest(signing.encode(), b"raybootd seal", "sha256")))
 
 
 def generate() -> str:
@@ -60,8 +121,9 @@ def read(file: Path) -> str:
 def named_file(settings: Settings, environ: Mapping[str, str]) -> Path | None:
     if settings.secret_file:
         return Path(settings.secret_file)
-    credential = Path(environ.get("CREDENTIALS_DIRECTORY", "/nonexistent"), CREDENTIAL)
-    return credential if credential.exists() else None
+    # systemd reads a credential only at a start, so the unit leaves a fresh copy in the second at a reload.
+    folders = (environ.get(name, "/nonexistent") for name in ("RUNTIME_DIRECTORY", "CREDENTIALS_DIRECTORY"))
+    return next((file for folder in folders if (file := Path(folder, CREDENTIAL)).exists()), None)
 
 
 def given(settings: Settings, environ: Mapping[str, str]) -> str | None:
@@ -70,6 +132,17 @@ def given(settings: Settings, environ: Mapping[str, str]) -> str | None:
         return secret
     file = named_file(settings, environ)
     return read(file) if file else None
+
+
+def current(settings: Settings, environ: Mapping[str, str]) -> str:
+    """The secret as it is now, for a reload. Raises UsageError."""
+    file = None if settings.secret_file else named_file(settings, environ)
+    if file and SERVICE_FILE.exists() and SERVICE_FILE.stat().st_mtime > file.stat().st_mtime:
+        raise UsageError(
+            f"{SERVICE_FILE} has changed, but the unit has not passed it on; "
+            "run `raybootd install-service`, and then `systemctl reload raybootd`"
+        )
+    return given(settings, environ) or read(default_file(environ))
 
 
 def default_file(environ: Mapping[str, str]) -> Path:

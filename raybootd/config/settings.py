@@ -41,6 +41,7 @@ class Settings(Struct, frozen=True):
             "Hosts in rank order: a,b:1281 or gpu[01-16] or [fd00::1]:1280 or @FILE. "
             "With --nodes, the first few will do.",
             "the launcher's, else this host alone",
+            reloads=True,
         ),
     ] = ()
     rank: Annotated[
@@ -59,6 +60,7 @@ class Settings(Struct, frozen=True):
             values.span,
             "Nodes needed to be ready, and the most to use; N means N:N. Nodes past MAX wait as spares.",
             "MIN is the launcher's count, else the number of peers; no MAX",
+            reloads=True,
         ),
     ] = None
     voters: Annotated[
@@ -68,6 +70,7 @@ class Settings(Struct, frozen=True):
             values.voters,
             "How many of the first ranks vote, and may be head.",
             "3 where there are three peers and the cluster may go on without one; else 1",
+            reloads=True,
         ),
     ] = None
     local: Annotated[
@@ -117,9 +120,14 @@ class Settings(Struct, frozen=True):
             values.path,
             "The file that holds the shared secret. RAYBOOTD_SECRET holds the secret itself.",
             "systemd's credential, else ~/.config/raybootd/secret",
+            reloads=True,
         ),
     ] = None
     insecure: Annotated[bool, Option("", values.truth, "No secret and no Ray token.")] = False
+    tls: Annotated[
+        bool,
+        Option("", values.truth, "Encrypt what crosses between hosts, with keys that come from the secret."),
+    ] = False
     state_dir: Annotated[
         str | None,
         Option(
@@ -246,6 +254,15 @@ class Settings(Struct, frozen=True):
             reloads=True,
         ),
     ] = None
+    on_event: Annotated[
+        str | None,
+        Option(
+            "CMD",
+            str,
+            "A shell line, run on the head for each event, with the event as JSON on its standard input.",
+            reloads=True,
+        ),
+    ] = None
     node_restarts: Annotated[
         int | None,
         Option(
@@ -262,7 +279,7 @@ class Settings(Struct, frozen=True):
     ] = 0
     stall_timeout: Annotated[
         float | None,
-        Option("T", values.timeout, "End an attempt in which nothing has moved for T. Default: never."),
+        Option("T", values.timeout, "End an attempt in which nothing has moved for T.", "never"),
     ] = None
     grace: Annotated[
         float,

@@ -36,6 +36,17 @@ class Say(Effect, frozen=True):
     seconds: float | None = None
 
 
+class Record(Effect, frozen=True):
+    """An event of the cluster's history, for the journal. `node` is None for the whole cluster."""
+
+    kind: str
+    node: str | None
+    message: str
+    # If it interrupts the cluster's work: for how long that has been so already.
+    seconds_ago: float | None = None
+    user: str = ""
+
+
 class ShowProgress(Effect, frozen=True):
     """What this node waits for; empty once it waits for nothing."""
 
@@ -67,6 +78,16 @@ class CallVoter(Effect, frozen=True):
 
     rank: int
     request: VoterRequest
+
+
+class AskFormerVoters(Effect, frozen=True):
+    """Answered by `FormerVotersAnswered`."""
+
+    names: tuple[str, ...]
+
+
+class ProveStore(Effect, frozen=True):
+    """Could this voter use the head store, if it became head? Answered by `StoreProved`."""
 
 
 # The member
@@ -109,9 +130,21 @@ class TellPeersToStop(Effect, frozen=True):
 
 class PointRelay(Effect, frozen=True):
     session: Session
+    # Of the head's agent, which carries the dashboard's traffic under --tls.
+    agent_port: int
+
+
+class ForgetFormerSecret(Effect, frozen=True):
+    """Answered by `SecretLoaded`."""
 
 
 # The head
+
+
+class CallHook(Effect, frozen=True):
+    """Give the event to --on-event."""
+
+    record: Record
 
 
 class CheckRival(Effect, frozen=True):

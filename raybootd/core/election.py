@@ -25,7 +25,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from raybootd.core.effects import CallVoter, StoreVote
-from raybootd.core.messages import Claim, Leader, VoterRecord, VoterReply, VoterRequest, VoterRequestKind
+from raybootd.core.messages import (
+    Claim,
+    Decisions,
+    Leader,
+    VoterRecord,
+    VoterReply,
+    VoterRequest,
+    VoterRequestKind,
+)
 
 TICK = 0.25
 TICKS_A_BEAT = 4
@@ -80,6 +88,10 @@ def highest(claims: Iterable[Claim | None]) -> Claim | None:
     return max(held, key=lambda c: (c.epoch, c.attempt, c.outcome is not None, c.over), default=None)
 
 
+def latest(decisions: Iterable[Decisions | None]) -> Decisions | None:
+    return max(filter(None, decisions), key=lambda one: (one.epoch, one.number), default=None)
+
+
 def _last_head(record: VoterRecord) -> int:
     return record.head.epoch if record.head else 0
 
@@ -97,6 +109,8 @@ class Election:
         self.head_alive = record.head is not None and record.head.rank != me.rank
         self.eligible = False
         self.serving = 0
+        # This voter is new, and follows as a member a head that does not count it as a voter yet.
+        self.led_from_outside = False
         self._started = now
         self._replies: dict[int, tuple[VoterReply, float]] = {}
         self._campaign: _Campaign | None = None
@@ -130,6 +144,12 @@ class Election:
         claim = self.record.claim
         stored = 1 + sum(request.claim == claim for request in self._acks.values())
         return claim if self.lead and stored >= self.rules.majority else None
+
+    @property
+    def decisions_are_safe(self) -> bool:
+        """A majority has stored this head's decisions."""
+        stored = sum(reply.record.decisions == self.record.decisions for reply, _ in self._replies.values())
+        return 1 + stored >= self.rules.majority
 
     @property
     def unconfirmed(self) -> float:
@@ -202,7 +222,9 @@ class Election:
                 self._acks[reply.rank] = request
                 sent = self._beats_sent.get(self._confirmed_beat(), -math.inf)
                 self.confirmed_at = max(self.confirmed_at, sent)
-            return []
+            if reply.record.decisions is None:
+                return []
+            return self._store(decisions=latest([self.record.decisions, reply.record.decisions]))
         if not reply.leading:
             self._not_leading(reply.rank, reply.incarnation, _last_head(reply.record), reply.favourite)
         elif reply.leading == self.record.head:
@@ -217,6 +239,13 @@ class Election:
     def claim(self, claim: Claim) -> list[Effect]:
         assert self.lead
         return self._store(claim=replace(claim, epoch=self.lead.epoch)) + self._assert_lead()
+
+    def record_decisions(self, decisions: Decisions) -> list[Effect]:
+        return self._store(decisions=decisions) + self._assert_lead()
+
+    def complete_change(self, epoch: int) -> list[Effect]:
+        """The former voters can elect no head any more, and `epoch` is the last that they know."""
+        return self._store(former_voters=(), epoch=max(epoch, self.record.epoch))
 
     def announce(self, gcs_port: int) -> list[Effect]:
         """Tell the voters where GCS listens, so that they can probe it."""
@@ -245,7 +274,7 @@ class Election:
             self.head_alive, self._favourite = False, favourite
 
     def _would_vote(self, request: VoterRequest) -> bool:
-        if (head := self.head) and head.incarnation != request.incarnation:
+        if self.record.former_voters or ((head := self.head) and head.incarnation != request.incarnation):
             return False
         return self._claim_allows(request.incarnation)
 
@@ -266,7 +295,11 @@ class Election:
         if self._must_copy() and lead.epoch != self.record.epoch:
             return False
         self._campaign = self._favourite = None
-        effects += self._store(epoch=lead.epoch, head=lead, claim=highest([request.claim, self.record.claim]))
+        claim = highest([request.claim, self.record.claim])
+        decisions = request.decisions and latest([request.decisions, self.record.decisions])
+        effects += self._store(
+            epoch=lead.epoch, head=lead, claim=claim, decisions=decisions or self.record.decisions
+        )
         return True
 
     def _same_run(self, claim: Claim | None) -> bool:
@@ -289,7 +322,8 @@ class Election:
     # Standing
 
     def _may_stand(self, now: float) -> bool:
-        return self.eligible and now >= self._resigned_until and self._claim_allows(self.me.incarnation)
+        rested = now >= self._resigned_until and not self.record.former_voters
+        return self.eligible and rested and self._claim_allows(self.me.incarnation)
 
     def _quorum(self, records: dict[int, VoterRecord]) -> list[VoterRecord] | None:
         """The records of a majority that can speak for the cluster, if these hold one.
@@ -306,6 +340,7 @@ class Election:
         replies = self._fresh(now)
         willing = {rank: reply.record for rank, reply in replies.items() if reply.agreed}
         led = self.lead or self.head or any(reply.leading for reply in replies.values())
+        led = led or self.led_from_outside
         if led or not self._may_stand(now) or not self._quorum(willing | {self.me.rank: self.record}):
             self._quorum_since = None
             return []
@@ -334,7 +369,12 @@ class Election:
         assert self.lead
         replies = self._fresh(now).values()
         ignored = any(reply.record.epoch > self.lead.epoch for reply in replies)
-        if not ignored or self._campaign or any(reply.leading for reply in replies):
+        if (
+            not ignored
+            or self._campaign
+            or self.record.former_voters
+            or any(reply.leading for reply in replies)
+        ):
             return []
         return self._stand(now)
 
@@ -368,7 +408,11 @@ class Election:
         self._next_beat(now)
         self._led_since = self._beat
         self.head_alive = False
-        effects += self._store(head=self.lead, claim=claim and replace(claim, epoch=self.lead.epoch))
+        effects += self._store(
+            head=self.lead,
+            claim=claim and replace(claim, epoch=self.lead.epoch),
+            decisions=latest(record.decisions for record in records),
+        )
         reason = f"{len(records)} of {self.rules.voters} voters agreed"
         return [*effects, Elected(self.lead, reason, quiet), *self._assert_lead()]
 
@@ -402,7 +446,7 @@ class Election:
 
     def _assert_lead(self) -> list[Effect]:
         assert self.lead
-        request = self._request("lead", self.lead.epoch)
+        request = replace(self._request("lead", self.lead.epoch), decisions=self.record.decisions)
         return self._to_others(
             replace(request, lead=self.lead, claim=self.record.claim, serving=self.serving, beat=self._beat)
         )
@@ -411,7 +455,8 @@ class Election:
         return self._to_others(self._request("survey", _last_head(self.record)))
 
     def _request(self, kind: VoterRequestKind, epoch: int) -> VoterRequest:
-        return VoterRequest(kind, self.me.rank, self.me.incarnation, epoch, favourite=self._favourite)
+        me, voters = self.me, self.record.voters
+        return VoterRequest(kind, me.rank, me.incarnation, epoch, favourite=self._favourite, voters=voters)
 
     def _to_others(self, request: VoterRequest) -> list[Effect]:
         return [CallVoter(rank, request) for rank in range(self.rules.voters) if rank != self.me.rank]

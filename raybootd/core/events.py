@@ -38,6 +38,12 @@ class Connected(Event, frozen=True):
     topology: tuple[str, str] = ("", "")
 
 
+class SecretLoaded(Event, frozen=True):
+    digest: str
+    # The secret from before a reload is still accepted.
+    has_former: bool = False
+
+
 class AddressChosen(Event, frozen=True):
     address: str
     reason: str
@@ -94,6 +100,15 @@ class VoteStored(Event, frozen=True):
 class VoterReplied(Event, frozen=True):
     request: VoterRequest
     reply: VoterReply
+
+
+class FormerVotersAnswered(Event, frozen=True):
+    # None for each that did not answer.
+    answers: tuple[Sighting | None, ...]
+
+
+class StoreProved(Event, frozen=True):
+    error: str = ""
 
 
 # The member

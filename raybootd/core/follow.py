@@ -4,7 +4,15 @@ import math
 
 from msgspec.structs import replace
 
-from raybootd.core.effects import AskWitnesses, FindHead, PollHead, ProbeHead, Say, StopFinding
+from raybootd.core.effects import (
+    AskWitnesses,
+    FindHead,
+    ForgetFormerSecret,
+    PollHead,
+    ProbeHead,
+    Say,
+    StopFinding,
+)
 from raybootd.core.events import CallFailed, HeadProbed, HeadSought, PollEnded, WitnessesAnswered
 from raybootd.core.hostlist import fold
 from raybootd.core.messages import Fault, Find, Join, JoinReply, Leader, Outcome, Report, Sighting
@@ -104,7 +112,8 @@ class Follower:
         if report.fault:
             waited = state.now - state.saved.unreported[0][1]
             sent = replace(report, fault=replace(report.fault, lag=report.fault.lag + waited))
-        poll = PollHead(head, Join(sent, "" if urgent else self._assignment_number, hold, state.now))
+        seen = "" if urgent else self._assignment_number
+        poll = PollHead(head, Join(sent, seen, hold, state.now, first=state.saved.assignment is None))
         self._poll = poll, report
         state.do(poll)
 
@@ -117,6 +126,8 @@ class Follower:
         elif result.assignment:
             self._accept(ended.asked.join.report, result)
         else:
+            if result.retired:
+                state.retired_head = head.incarnation
             if result.refusal:
                 state.end(Outcome(UNAVAILABLE, result.refusal))
             self._head_gone = self._head_gone or Fault(
@@ -142,6 +153,7 @@ class Follower:
                 f"{state.name} joined {assignment.lead.name} as a {assignment.role}, rank {assignment.rank}"
             )
         state.in_touch, state.progress = True, reply.progress
+        state.retired_head = "" if state.retired_head == assignment.lead.incarnation else state.retired_head
         self.head, self._assignment_number, self._head_gone = assignment.lead, reply.number, None
         self.said_goodbye = state.left and report.phase in ("left", "failed")
         state.reached("rendezvous")
@@ -149,6 +161,8 @@ class Follower:
             state.reached("made a spare")
         elif before and before.role == "spare":
             state.reached("spare")
+        if assignment.secret_settled and state.has_former_secret:
+            state.do(ForgetFormerSecret())
         if assignment.outcome:
             state.end(assignment.outcome)
 

@@ -26,6 +26,7 @@ class Identity(Struct, frozen=True):
     # Where the relays to GCS and the dashboard listen, in a cluster with a head store.
     relay: tuple[str, int, int] | None = None
     # Without a store: the port on loopback that holds a command's calls until the dashboard is up.
+    # With --tls every node has one, and it is the only way to the dashboard.
     early_port: int = 0
 
 
@@ -41,6 +42,13 @@ class Config(Struct, frozen=True, kw_only=True):
     expected: tuple[str, ...] = ()
     # How many of them this node can call by itself.
     peers: int = 0
+    # Under `serve`, where the peers may change: the voters by name, and this node's own entry.
+    voter_names: tuple[str, ...] = ()
+    listed_as: str = ""
+    # Where a peer that names no port listens.
+    usual_port: int = 1280
+    # What `status` compares between nodes.
+    profile: dict[str, str] = {}
     store: bool = False
     dedicated_head: bool = False
     # Another cluster's agent may answer where this one's voters are expected, and that is no error.
@@ -55,6 +63,7 @@ class Config(Struct, frozen=True, kw_only=True):
     node_restarts: int | None = None
     command: tuple[str, ...] = ()
     on_missing: str | None = None
+    on_event: str | None = None
     setup: Mapping[Audience, str] = {}
     sidecars: Mapping[Audience, Pairs] = {}
     probes: Mapping[Audience, Pairs] = {}

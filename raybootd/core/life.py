@@ -155,6 +155,9 @@ class Life:
             state.leaving = state.config.mode == "serve" and outcome.code == 0
             level = "error" if outcome.code else "info"
             state.do(Say(outcome.reason, level, "outcome", False, outcome.fault, outcome.code))  # type: ignore[arg-type]
+            head = self._deciders.head
+            if head and not head.memory.outcome and state.config.voters == 1:
+                state.record("outcome", None, outcome.reason)
             self._rows = self._table()
         while self._rows:
             row = self._rows[0]

@@ -80,12 +80,25 @@ class Claim(Message, frozen=True):
     over: bool = False
 
 
+class Decisions(Message, frozen=True):
+    """The hosts that operators have drained or removed. Of two, the later epoch and then the higher number counts."""
+
+    epoch: Count = 0
+    number: Count = 0
+    drained: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+
 class VoterRecord(Message, frozen=True):
     """All that a voter must not forget. With no `head` it is blank: it has never followed one."""
 
     epoch: Count = 0
     head: Leader | None = None
     claim: Claim | None = None
+    decisions: Decisions | None = None
+    # Under `serve`: the voters by name, to whom the head's rank refers; and those before, during a change.
+    voters: tuple[str, ...] = ()
+    former_voters: tuple[str, ...] = ()
 
 
 class VoterRequest(Message, frozen=True):
@@ -102,10 +115,12 @@ class VoterRequest(Message, frozen=True):
     beat: Count = 0
     # Whom a head that has resigned would have follow it.
     favourite: Rank | None = None
+    decisions: Decisions | None = None
+    voters: tuple[str, ...] = ()
 
 
 class VoterReply(Message, frozen=True):
-    """A voter's answer to an `VoterRequest`."""
+    """A voter's answer to a `VoterRequest`."""
 
     rank: Rank
     incarnation: str
@@ -117,6 +132,8 @@ class VoterReply(Message, frozen=True):
     favourite: Rank | None = None
     # At least this many seconds have passed since this voter last confirmed any head.
     quiet: float = 0.0
+    # Ray's keys, encrypted, where they come from an earlier secret.
+    sealed: tuple[str, ...] = ()
 
 
 # Between a member and the voters
@@ -136,6 +153,11 @@ class Sighting(Message, frozen=True):
     head: Leader | None = None
     # `raybootd stop` came while there was no head to pass it on.
     stopping: bool = False
+    # For a change of voters: this node's list, whether it knows that change to be complete, and its last epoch.
+    voters: tuple[str, ...] = ()
+    voters_settled: bool = False
+    epoch: Count = 0
+    listed_as: str = ""
 
 
 # Between a member and the head
@@ -152,6 +174,7 @@ class Compatibility(Message, frozen=True):
     # None under `serve`, and from releases that did not send them.
     retries: Count | None = None
     silence_timeout: float | None = None
+    tls: bool = False
 
 
 class Report(Message, frozen=True):
@@ -190,6 +213,13 @@ class Report(Message, frozen=True):
     # Its NVLink domain, and its leaf switch or block.
     domain: str = ""
     switch: str = ""
+    # Under `serve`: its own entry in its peers, and the voters there. The head's list may differ during a change.
+    listed_as: str = ""
+    voters: tuple[str, ...] = ()
+    # Its version, and a digest of its secret and of each setting that is not at its default.
+    profile: dict[str, str] = {}
+    # It still accepts the secret that it had before a reload.
+    has_former_secret: bool = False
 
 
 class Session(Message, frozen=True):
@@ -225,6 +255,8 @@ class Assignment(Message, frozen=True):
     # The order to go into quarantine; or the kind of finding for which too many nodes are out already.
     quarantine: Quarantine | None = None
     spared: str = ""
+    # Every node has this member's new secret, so it can forget the old one.
+    secret_settled: bool = False
 
 
 class Join(Message, frozen=True):
@@ -236,6 +268,8 @@ class Join(Message, frozen=True):
     hold: float = 30.0
     # By the sender's monotonic clock, so that the head can tell a report that a later one has overtaken.
     sent: float = 0.0
+    # No head has given this life of the node an assignment yet.
+    first: bool = False
 
 
 class JoinReply(Message, frozen=True):
@@ -245,6 +279,9 @@ class JoinReply(Message, frozen=True):
     number: str = ""
     progress: str = ""
     refusal: str = ""
+    # This agent is neither head nor a voter. If it was head, a change of the peers has ended that.
+    retired: bool = False
+    sealed: tuple[str, ...] = ()
 
 
 # Between the command line and an agent
@@ -258,6 +295,8 @@ class NodeStatus(Struct, frozen=True):
     state: str
     restarts: int
     reason: str = ""
+    # What is not as on the head: `version`, `secret`, or the keys of settings.
+    differs: list[str] = []
 
 
 class Status(Struct, frozen=True):
@@ -291,6 +330,8 @@ class Order(Message, frozen=True):
     passed_on: bool = False
     # The nodes whose stacks are wanted; all if there are none.
     names: tuple[str, ...] = ()
+    # Who typed the command, as the caller says.
+    user: Annotated[str, Meta(max_length=256)] = ""
 
 
 class Target(Struct, frozen=True):
@@ -307,3 +348,5 @@ class Answer(Message, frozen=True):
     env: dict[str, str] = {}
     # For `why`: the cluster has been whole again since the fault.
     recovered: bool = False
+    # For `env` from another host.
+    sealed: tuple[str, ...] = ()

@@ -53,7 +53,7 @@ from raybootd.errors import UNAVAILABLE, RaybootdError
 # Deciders that still change the state after this many rounds are undoing each other's work.
 MOST_ROUNDS = 50
 D = TypeVar("D")
-_ORDERS_THAT_CHANGE = ("stop", "drain", "undrain", "handover")
+ORDERS_THAT_CHANGE = ("stop", "drain", "undrain", "remove", "handover")
 
 
 class Snapshot(Struct, frozen=True):
@@ -76,6 +76,8 @@ class Snapshot(Struct, frozen=True):
     probe_seconds: dict[str, float]
     # Health findings so far, by check and severity.
     findings: dict[tuple[str, str], int]
+    # This node is head, and a majority of the voters has yet to store what an operator has decided.
+    decision_pending: bool
 
 
 class AskHead(Struct, frozen=True):
@@ -139,6 +141,7 @@ class Node:
             dict(saved.bring_up),
             dict(state.probe_seconds),
             dict(self.health.counts),
+            bool(self.head and self.voter and not self.voter.decisions_are_safe),
         )
 
     # Deciding
@@ -266,8 +269,17 @@ class Node:
         if event.quarantine:
             self.health.restored(event.quarantine)
         self.voter = Voter(state, event.record) if event.record is not None else None
+        if self.voter is None:
+            state.saved.voters = state.config.voter_names
+            if state.saved.leadership:
+                state.saved.leadership = None
+                state.say(f"{state.name} is head no longer: the new peers do not make it a voter", "warning")
         self.rays = Rays(state, self.supervisor, self.voter, self.health)
         self.follower = Follower(state)
+
+    def _secret_loaded(self, event: events.SecretLoaded) -> None:
+        state = self.state
+        state.profile, state.has_former_secret = state.profile | {"secret": event.digest}, event.has_former
 
     def _address_chosen(self, event: events.AddressChosen) -> None:
         self.state.saved.address = event.address
@@ -315,7 +327,7 @@ class Node:
                 news = self.head.rendezvous.join(number, message)
                 self.head.table.decide()
                 return news
-            state.do(Reply(number, JoinReply()))
+            state.do(Reply(number, JoinReply(retired=bool(self.follower) and not self.voter)))
         elif request.route == "recheck":
             self.health.undrain(number)
         elif request.route == "find":
@@ -327,7 +339,7 @@ class Node:
                 state.do(Reply(number, self._order(request.route, message)))
             except RaybootdError as error:
                 state.do(Reply(number, error=str(error)))
-        return request.route in _ORDERS_THAT_CHANGE
+        return request.route in ORDERS_THAT_CHANGE
 
     def _order(self, route: str, order: Order) -> object:
         state, assignment = self.state, self.state.saved.assignment
@@ -367,7 +379,18 @@ class Node:
     def _answer_find(self, number: int) -> None:
         state, me = self.state, self.state.me
         del self._held_finds[number]
-        sighting = Sighting(state.name, me.incarnation, me.rank, self._known_head(), state.saved.stop_ordered)
+        record = self.voter.election.record if self.voter else state.saved.vote
+        sighting = Sighting(
+            state.name,
+            me.incarnation,
+            me.rank,
+            self._known_head(),
+            state.saved.stop_ordered,
+            state.config.voter_names,
+            voters_settled=bool(self.voter and record and record.head and not record.former_voters),
+            epoch=record.epoch if record else 0,
+            listed_as=state.config.listed_as,
+        )
         state.do(Reply(number, sighting))
 
     def _answer_finds(self) -> None:
@@ -410,6 +433,7 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     events.Wake: Node._wake,
     events.Waiting: Node._waiting,
     events.Connected: Node._connected,
+    events.SecretLoaded: Node._secret_loaded,
     events.AddressChosen: Node._address_chosen,
     events.RankConfirmed: Node._rank_confirmed,
     events.CannotGoOn: lambda node, event: node.state.end(event.outcome),
@@ -418,6 +442,8 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     events.Request: Node._request,
     events.RequestOver: Node._request_over,
     events.VoteStored: _to(_voter, Voter.vote_stored),
+    events.FormerVotersAnswered: _to(_voter, Voter.former_voters_answered),
+    events.StoreProved: _to(_voter, Voter.store_proved),
     events.VoterReplied: Node._voter_replied,
     events.HeadSought: _to(_follower, Follower.head_sought),
     events.PollEnded: _to(_follower, Follower.poll_ended),

@@ -26,7 +26,7 @@ class Rays:
     def __init__(self, state: State, supervisor: Supervisor, voter: Voter | None, health: Health) -> None:
         self._state, self._voter, self._health = state, voter, health
         self.own = self.head = RaySlot(state, supervisor, "ray", state.saved.ray)
-        if state.config.store and voter:
+        if state.config.store and (voter or state.saved.head_ray or "ray-head" in supervisor.children):
             self.head = RaySlot(state, supervisor, "ray-head", state.saved.head_ray)
         self.slots = {slot.name: slot for slot in (self.own, self.head)}
         # This head's tables, once others can use them.
@@ -61,7 +61,7 @@ class Rays:
         self.own.decide(self._unless_unfit(self._want_own()), keep_warm)
         saved.ray, state.ray = self.own.launch, self.own.status
         if self.head is not self.own:
-            self.head.decide(self._want_head("bare head"), keep_warm)
+            self.head.decide(self._want_head("bare head"), keep_warm and self._voter is not None)
             saved.head_ray = self.head.launch
             self._guard_store()
         if state.ray.node_id:
@@ -75,7 +75,7 @@ class Rays:
         if assignment := saved.assignment:
             if assignment.session and assignment.session != self._relayed:
                 self._relayed = assignment.session
-                state.do(effects.PointRelay(assignment.session))
+                state.do(effects.PointRelay(assignment.session, assignment.lead.port))
             if assignment.roll != state.roll:
                 self._answer_roll_call(assignment.roll)
 

@@ -5,10 +5,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from raybootd.core import topology
 from raybootd.core.findings import Quarantine
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import Compatibility, Fault, NodeStatus, Report, Role
+from raybootd.core.messages import Compatibility, Decisions, Fault, NodeStatus, Report, Role
 from raybootd.core.silence import FROZEN_AFTER, KEEPALIVE_SILENCE, PROBE_PERIOD, Probe
 from raybootd.core.units import show_duration
 
@@ -16,6 +18,9 @@ from raybootd.core.units import show_duration
 SELF_SUSPICION = 3
 STARTS_AT_ONCE = 256
 START_PATIENCE = 15.0
+# Nodes that have gone and are not among the peers are forgotten after this long, or once there are this many.
+FORGET_AFTER = 3600.0
+MOST_DEPARTED = 256
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Limits:
     dedicated_head: bool = False
     # The head runs a raylet for tasks in any case. Only that of a standing cluster with a store need not.
     head_needs_seat: bool = True
+    # The voters by name, where the peers may change.
+    voters: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -55,6 +62,8 @@ class Member:
     # It may start its Ray.
     released: bool = False
     drain: bool = False
+    # An operator has retired it. It is drained too, and is told to exit.
+    removed: bool = False
     polls: int = 0
     # When it sent its report, by its own clock.
     reported_at: float = 0.0
@@ -92,8 +101,15 @@ class Member:
         return self.seated and in_ray and report.phase == "up" and not report.unready and not self.drain
 
     @property
+    def out_of_touch(self) -> bool:
+        """Its raylet has ended, and its agent has said nothing since."""
+        return not self.polls and self.dead == self.report.node_id != ""
+
+    @property
     def state(self) -> str:
-        if self.lost or self.doubted:
+        if self.drain and (self.gone or self.doubted or self.out_of_touch):
+            return "drained"
+        if self.lost or self.doubted or (self.out_of_touch and not self.gone):
             return "lost"
         if self.quarantine and not self.gone:
             return "quarantined"
@@ -110,6 +126,8 @@ class Roster:
     compatibility: Compatibility
     head_rank: int
     head_name: str
+    # The head's own version, secret and settings.
+    profile: dict[str, str] = field(default_factory=dict)
     members: dict[int, Member] = field(default_factory=dict)
     ready: set[int] = field(default_factory=set)
     seated: set[int] = field(default_factory=set)
@@ -130,19 +148,38 @@ class Roster:
     _ranks: dict[tuple[str, int], int] = field(default_factory=dict)
     _names: Counter[str] = field(default_factory=Counter)
     _next_rank: int = 0
+    decisions: Decisions | None = None
+    drained: frozenset[str] = frozenset()
+    removed: frozenset[str] = frozenset()
+    # Members that stand for a node in Ray's table until it reports, by its id there.
+    _stand_ins: dict[str, Member] = field(default_factory=dict)
+    # Ranks that may be forgotten, each with when it was first seen gone.
+    _departed: dict[int, float | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._next_rank = len(self.limits.expected)
+        self._listed = {name: rank for rank, name in enumerate(self.limits.expected)}
 
     # Joining
 
     def rank_for(self, report: Report) -> int:
-        if report.rank is not None:
+        # While the peers are being changed, ranks differ between nodes. The head's list counts.
+        by_name = report.listed_as and not set(report.voters).isdisjoint(self.limits.voters)
+        if by_name and report.listed_as in self._listed:
+            return self._listed[report.listed_as]
+        if report.rank is not None and not by_name and not self._is_anothers(report):
             holder = self.members.get(report.rank)
             if not (report.rank_given and holder and holder.report.address != report.address):
                 return report.rank
         if (known := self._ranks.get((report.hostname, report.port))) is not None:
             return known
+        return self.free_rank()
+
+    def _is_anothers(self, report: Report) -> bool:
+        """A head once gave it this rank, which a longer list of peers has since given to a host by name."""
+        return report.rank_given and bool(self.limits.voters) and (report.rank or 0) < len(self._listed)
+
+    def free_rank(self) -> int:
         while self._next_rank in self.members:
             self._next_rank += 1
         return self._next_rank
@@ -159,13 +196,15 @@ class Roster:
         ours, theirs = self.compatibility, report.compatibility
         differences = [
             (f"runs `raybootd {theirs.mode}`", f"runs `raybootd {ours.mode}`", "use the same line"),
-            (
-                f"counts {theirs.voters} voters",
-                f"counts {ours.voters} voters",
-                "give the same --peers and --voters",
-            ),
             (_store(theirs), _store(ours), "give the same --head-store"),
+            (_tls(theirs), _tls(ours), "give the same"),
         ]
+        # A node that has taken a change of the peers earlier or later than the head is no stranger.
+        if not (
+            report.voters and (report.node_id or report.profile.get("peers") != self.profile.get("peers"))
+        ):
+            counts = (f"counts {node.voters} voters" for node in (theirs, ours))
+            differences.insert(1, (next(counts), next(counts), "give the same --peers and --voters"))
         if ours.retries is not None and theirs.retries is not None:
             differences.append((_retries(theirs), _retries(ours), "give the same"))
         # A Ray that already runs is not affected by an upgrade on disk.
@@ -183,6 +222,8 @@ class Roster:
     def report(self, report: Report) -> tuple[Member, list[Effect]]:
         rank = self.rank_for(report)
         effects: list[Effect] = []
+        if self._stand_ins and report.incarnation:
+            self._clear_stand_ins(report, rank)
         member = self.members.get(rank)
         if member is None:
             member = self.members[rank] = Member(
@@ -207,8 +248,21 @@ class Roster:
         member.silent = member.refused = member.unheard = 0.0
         self._forget_former_rank(report, rank)
         self.refusals.pop(report.hostname, None)
+        self._apply_decisions(member)
         self._update(member)
         return member, effects
+
+    def _clear_stand_ins(self, report: Report, rank: int) -> None:
+        """A raylet's label has the rank with which it started, which a change of the peers may have given to another."""
+        own, there = self._stand_ins.pop(report.node_id, None), self.members.get(rank)
+        if there and there is not own and not there.report.incarnation:
+            self._stand_ins.pop(there.report.node_id, None)
+            if not is_same_host(there, report.hostname, report.address):
+                self._forget(there, free_seat=False)
+                self._next_rank = max(self._next_rank, rank + 1)
+                self.found_in_ray(replace(there.report, rank=self.free_rank()), there.silent)
+        if own and own.rank != rank and self.members.get(own.rank) is own and not own.report.incarnation:
+            self._forget(own, free_seat=False)
 
     def _forget_former_rank(self, report: Report, rank: int) -> None:
         """A node whose name resolves late learns its true rank after it was given one."""
@@ -219,11 +273,12 @@ class Roster:
             self._update(former)
             self.members[rank].name = self.members.pop(former.rank).name
             self.touched.discard(former.rank)
+            self._departed.pop(former.rank, None)
 
     def found_in_ray(self, report: Report, silent: float) -> None:
         """Keep the seat of a node that Ray has from before this head, until it reports or is found gone."""
         member, _ = self.report(report)
-        member.silent = silent
+        member.silent, self._stand_ins[report.node_id] = silent, member
         self.table(member, report.node_id, alive=True)
 
     def poll_opened(self, member: Member) -> None:
@@ -290,7 +345,10 @@ class Roster:
         return effects
 
     def _bury(self, member: Member, process: str, text: str, lag: float) -> list[Effect]:
-        effects: list[Effect] = [Noted(Fault(member.name, process, text, lag=lag, minor=not member.seated))]
+        # A host that was drained may be switched off.
+        planned = member.drain and not member.report.node_id
+        fault = Fault(member.name, process, text, lag=lag, minor=not member.seated)
+        effects: list[Effect] = [] if planned else [Noted(fault)]
         if node_id := member.report.node_id:
             effects.append(Unregister(node_id, f"{member.name}: {text}"))
             member.alive, member.dead = "", node_id
@@ -299,9 +357,60 @@ class Roster:
 
     # Seats
 
-    def set_drain(self, member: Member, drain: bool) -> None:
-        member.drain = drain
-        self._update(member)
+    def obey(self, decisions: Decisions | None) -> None:
+        if decisions is None or decisions == self.decisions:
+            return
+        self.decisions = decisions
+        self.drained, self.removed = frozenset(decisions.drained), frozenset(decisions.removed)
+        for member in list(self.members.values()):
+            if self._apply_decisions(member):
+                self._update(member)
+
+    def _apply_decisions(self, member: Member) -> bool:
+        """False if nothing has changed. A head that had to stand though it was set aside keeps what it needs."""
+        if self.decisions is None:
+            return False
+        before, name, leads = (
+            (member.drain, member.removed),
+            self.lasting_name(member),
+            member.rank == self.head_rank,
+        )
+        member.removed = name in self.removed and not leads
+        member.drain = (name in self.drained or name in self.removed) and not (
+            leads and self.limits.head_needs_seat
+        )
+        return before != (member.drain, member.removed)
+
+    def lasting_name(self, member: Member) -> str:
+        """By which a decision knows it, also while it is away."""
+        if member.rank < len(self.limits.expected):
+            return self.limits.expected[member.rank]
+        return member.report.listed_as or member.name
+
+    def forget_departed(self, now: float) -> float:
+        """Returns when to call this again."""
+        for rank, since in list(self._departed.items()):
+            member, self._departed[rank] = self.members[rank], since or now
+            overdue = (
+                member.removed or len(self._departed) > MOST_DEPARTED or now >= (since or now) + FORGET_AFTER
+            )
+            if not member.polls and (overdue or not member.report.incarnation):
+                self._forget(member)
+        return min((since for since in self._departed.values() if since), default=math.inf) + FORGET_AFTER
+
+    def _forget(self, member: Member, free_seat: bool = True) -> None:
+        rank, report = member.rank, member.report
+        for ranks in (self.ready, self.seated, self.waiting, self.unheard, self.touched):
+            ranks.discard(rank)
+        for table in (self.members, self._departed, self._queue, self._starting):
+            table.pop(rank, None)
+        if self._ranks.get((report.hostname, report.port)) == rank:
+            del self._ranks[report.hostname, report.port]
+        self._stand_ins.pop(report.node_id, None)
+        self._names -= Counter([member.name])
+        self.refusals.pop(member.name, None)
+        if free_seat and rank >= len(self._listed):
+            self._next_rank = min(self._next_rank, rank)
 
     def order_out(self, member: Member, quarantine: Quarantine) -> None:
         member.ordered_out = quarantine
@@ -357,6 +466,10 @@ class Roster:
         if self._has_topology and rank in self.seated and (member.quarantine or not wanted):
             self._vacated = [*self._vacated[-len(self.waiting) - 1 :], report]
         member.seated &= wanted
+        if member.gone and (member.removed or rank >= len(self._listed)):
+            self._departed.setdefault(rank, None)
+        else:
+            self._departed.pop(rank, None)
         _mark(self.waiting, rank, wanted and not member.seated)
         _mark(self.unheard, rank, not member.polls and not member.gone)
         self._file(member)
@@ -431,7 +544,7 @@ class Roster:
         named = (
             m
             for m in self.members.values()
-            if name.lower() in (m.name.lower(), m.report.address, str(m.rank))
+            if name.lower() in (m.name.lower(), m.report.address, str(m.rank), self.lasting_name(m))
         )
         return next(named, None)
 
@@ -446,13 +559,25 @@ class Roster:
 
     def missing(self) -> list[str]:
         """Hosts that should be here, and have never come or have gone."""
-        names = dict(enumerate(self.limits.expected))
+        names = {rank: name for rank, name in self.absent().items() if name not in self.drained}
         for rank, member in self.members.items():
-            if member.gone or member.doubted:
+            if (member.gone or member.doubted or member.out_of_touch) and not member.drain:
                 names[rank] = member.name
-            else:
-                names.pop(rank, None)
         return [names[rank] for rank in sorted(names)]
+
+    def absent(self) -> dict[int, str]:
+        """The peers that have never come and were not removed, by rank."""
+        peers = enumerate(self.limits.expected)
+        return {rank: name for rank, name in peers if rank not in self.members and name not in self.removed}
+
+    @property
+    def needed(self) -> int:
+        """The minimum, less the nodes that operators have taken out and that no spare can replace."""
+        if not (aside := self.drained | self.removed):
+            return self.limits.minimum
+        names = self._listed.keys() | map(self.lasting_name, self.members.values())
+        known = max(len(names | aside) - self.limits.dedicated_head, self.limits.minimum)
+        return max(0, min(self.limits.minimum, known - len(aside)))
 
     def hopeless(self) -> bool:
         """Whether so many nodes have been given up that the rest cannot make the minimum."""
@@ -463,22 +588,26 @@ class Roster:
         return failed > 0 and known - self.limits.dedicated_head - failed < self.limits.minimum
 
     def whole(self) -> bool:
-        return len(self.ready) >= self.limits.minimum and len(self.ready) == len(self.seated)
+        return len(self.ready) >= self.needed and not self._awaited()
+
+    def _awaited(self) -> list[Member]:
+        """Those that have a seat and should be ready, but are not."""
+        return [m for rank in sorted(self.seated - self.ready) if not (m := self.members[rank]).drain]
 
     def progress(self) -> str:
         """`14/16 nodes; waiting for gpu[03,07]`."""
-        count = len(self.ready)
-        parts = [f"{count}/{max(self.limits.minimum, len(self.seated))} nodes"]
+        count, needed, slow = len(self.ready), self.needed, self._awaited()
+        parts = [f"{count}/{max(needed, count + len(slow))} nodes"]
         if missing := self.missing():
-            parts.append(
-                f"{'waiting for' if count < self.limits.minimum else 'without'} {fold(missing, most=8)}"
-            )
+            parts.append(f"{'waiting for' if count < needed else 'without'} {fold(missing, most=8)}")
         out = [member.name for member in self.members.values() if member.quarantine]
         if out:
             parts.append(f"{fold(out, most=8)} quarantined")
-        elif not missing and (short := self.limits.minimum - len(self.seated)) > 0:
+        elif not missing and (short := needed - count - len(slow)) > 0:
             parts.append(f"waiting for {short} more")
-        slow = [self.members[rank] for rank in sorted(self.seated - self.ready)]
+        if self.drained:
+            parts.append(f"{fold(sorted(self.drained), most=8)} drained")
+        slow = [member for member in slow if not member.out_of_touch]
         if blocked := next((member for member in slow if member.report.unready), None):
             parts.append(f"{blocked.name}: {blocked.report.unready}")
         elif slow:
@@ -487,7 +616,7 @@ class Roster:
         return "; ".join(parts)
 
     def statuses(self) -> list[NodeStatus]:
-        return [
+        rows = [
             NodeStatus(
                 m.name,
                 rank,
@@ -496,9 +625,29 @@ class Roster:
                 m.state,
                 m.report.restarts,
                 _reason(m),
+                self._differs(m),
             )
-            for rank, m in sorted(self.members.items())
+            for rank, m in self.members.items()
+            if not m.removed
         ]
+        away = ((rank, name) for rank, name in self.absent().items() if name in self.drained)
+        rows += [NodeStatus(name, rank, "", "worker", "drained", 0) for rank, name in away]
+        return sorted(rows, key=lambda row: row.rank)
+
+    def _differs(self, member: Member) -> list[str]:
+        ours, theirs = self.profile, member.report.profile
+        if theirs == ours or member.gone or not member.report.incarnation:
+            return []
+        # The first release sent no profile.
+        return (
+            sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+            if theirs
+            else ["version"]
+        )
+
+
+def is_same_host(member: Member, name: str, address: str) -> bool:
+    return member.report.address == address or name in (member.name, member.report.hostname)
 
 
 def _reason(member: Member) -> str:
@@ -508,6 +657,10 @@ def _reason(member: Member) -> str:
 
 def _store(node: Compatibility) -> str:
     return "has a --head-store" if node.store else "has no --head-store"
+
+
+def _tls(node: Compatibility) -> str:
+    return "has --tls" if node.tls else "has no --tls"
 
 
 def _retries(node: Compatibility) -> str:

@@ -97,6 +97,8 @@ class Saved(Struct, kw_only=True):
     bring_up: dict[str, float] = {}
     # A copy of the vote file, for when a temp cleaner has taken that.
     vote: VoterRecord | None = None
+    # The voters under which the last agent ran.
+    voters: tuple[str, ...] = ()
     leadership: Leadership | None = field(default=None, name="term")
     head: HeadMemory | None = None
     # The node's own Ray, and the bare head that runs beside it where there is a store.

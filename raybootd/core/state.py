@@ -7,7 +7,7 @@ import zlib
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raybootd.core.effects import Effect, FlushLogs, Level, Say
+from raybootd.core.effects import CallHook, Effect, FlushLogs, Level, Record, Say
 from raybootd.core.identity import Config, Identity
 from raybootd.core.messages import Fault, Outcome, Phase, Report
 from raybootd.core.saved import Saved
@@ -35,6 +35,11 @@ class State:
         self.stop_signal = 0
         self.killed_after: float | None = None
         self.logs_flushed = 0
+        self.profile, self.has_former_secret = config.profile, False
+        # `vote`: why this voter could not use the head store.
+        self.store_problem = ""
+        # `follow`: the life of a head that has said that it is a voter no longer.
+        self.retired_head = ""
         # `follow`: a poll on the head is open, or has just been answered.
         self.in_touch = False
         # `follow`: until then, trouble with Ray is put down to this node's having been cut off.
@@ -90,6 +95,13 @@ class State:
 
     def say(self, message: str, level: Level = "info") -> None:
         self.do(Say(message, level))
+
+    def record(
+        self, kind: str, node: str | None, message: str, seconds_ago: float | None = None, user: str = ""
+    ) -> None:
+        self.do(record := Record(kind, node, message, seconds_ago, user))
+        if self.config.on_event:
+            self.do(CallHook(record))
 
     def journal_fault(self, entry: Say) -> None:
         self._whole = False
@@ -211,9 +223,13 @@ class State:
             run=assignment.run if assignment else "",
             bring_up=saved.bring_up if "ready" in saved.bring_up else None,
             killed_after=self.killed_after,
-            remark=self.ray_limits,
+            remark=self.store_problem or self.ray_limits,
             suspicion=saved.suspicion,
             quarantine=saved.quarantine,
             domain=domain,
             switch=switch,
+            listed_as=self.config.listed_as,
+            voters=self.config.voter_names,
+            profile=self.profile,
+            has_former_secret=self.has_former_secret,
         )

@@ -5,10 +5,12 @@ import math
 from msgspec.structs import replace
 
 from raybootd.core import election as votes
-from raybootd.core.effects import CallVoter, Effect, ProbeHead, Reply, StoreVote
+from raybootd.core import voter_change
+from raybootd.core.effects import AskFormerVoters, CallVoter, Effect, ProbeHead, ProveStore, Reply, StoreVote
 from raybootd.core.election import TICK, Election, Rules
-from raybootd.core.events import HeadProbed, VoterReplied, VoteStored
-from raybootd.core.messages import Claim, Fault, Leader, VoterRecord, VoterRequest
+from raybootd.core.events import FormerVotersAnswered, HeadProbed, StoreProved, VoterReplied, VoteStored
+from raybootd.core.hostlist import fold
+from raybootd.core.messages import Claim, Decisions, Fault, Leader, VoterRecord, VoterRequest
 from raybootd.core.run import LEASE
 from raybootd.core.saved import Leadership
 from raybootd.core.silence import HeadWatch
@@ -18,13 +20,15 @@ from raybootd.core.state import State
 PATIENCE_WITHOUT_STORE = 3
 DISK_LIMIT = 5.0
 DISK_RETRY = 1.0
-# A voter with bad hardware stands only once the others have had this long to.
+# A voter that is drained, has bad hardware or cannot use the store stands only once the others have had this long to.
 LAST_RESORT_AFTER = 5.0
+STORE_PROOF_PERIOD = 5.0
+FORMER_VOTERS_PERIOD = 0.5
 
 
 def _promise(record: VoterRecord) -> object:
     """The part of a record that others rely on. The rest only says where the head is."""
-    return record.epoch, record.head and record.head.epoch, record.claim
+    return record.epoch, record.head and record.head.epoch, record.claim, record.decisions
 
 
 class Voter:
@@ -34,11 +38,20 @@ class Voter:
         self._state = state
         rules = Rules(config.voters, config.retries if config.mode == "run" else None, config.store)
         myself = Leader(0, me.rank, me.hostname, me.incarnation, state.saved.address, me.port)
+        if leadership and leadership.lead.rank != me.rank:
+            state.saved.leadership = leadership = replace(
+                leadership, lead=replace(leadership.lead, rank=me.rank)
+            )
+        on_disk, record = record, voter_change.carried_over(record, state.saved.voters, config.voter_names)
         self.election = Election(rules, myself, record, state.now, leadership.lead if leadership else None)
         self.rank_confirmed = leadership is not None
         self.tick_at = state.now
         # The record on disk, and the one on its way there.
-        self._stored = record
+        self._stored = (
+            record if not record.former_voters and on_disk.voters in ((), record.voters) else on_disk
+        )
+        if self._stored is record:
+            state.saved.voters = record.voters
         self._writing: VoterRecord | None = None
         self._write_began = self._write_again_at = 0.0
         self.disk_problem = ""
@@ -53,6 +66,8 @@ class Voter:
         self._headless_since = state.now
         self._silent_rank: int | None = None
         self._accused: tuple[Leader, Fault, float] | None = None
+        # When to ask the former voters, and to prove the store, next; never, while that is under way.
+        self._ask_former_at = self._prove_store_at = 0.0
 
     @property
     def head(self) -> Leader | None:
@@ -67,11 +82,15 @@ class Voter:
         claim = self.election.confirmed
         return claim if claim == self._stored.claim else None
 
+    @property
+    def decisions_are_safe(self) -> bool:
+        return self.election.decisions_are_safe and self._stored.decisions == self.election.record.decisions
+
     def outlook(self) -> object:
         """All that the other deciders see of the election. While it stays the same, they need not look again."""
         election = self.election
         confirmed = election.record.claim and election.confirmed
-        return election.lead, election.head, election.suspects_head, confirmed
+        return election.lead, election.head, election.suspects_head, confirmed, election.record.decisions
 
     def has_successor(self) -> bool:
         return bool(self.election.successors(self._state.now))
@@ -87,7 +106,9 @@ class Voter:
     def asked(self, number: int, request: VoterRequest) -> None:
         state = self._state
         # A voter that knows how a run ended must not help the next one elect a head with what it remembers.
-        if request.rank >= state.config.voters or (state.saved.outcome and request.kind != "lead"):
+        run_is_over = state.saved.outcome and request.kind != "lead"
+        other_list = voter_change.is_change_of(request.voters, state.config.voter_names)
+        if request.rank >= state.config.voters or run_is_over or other_list:
             state.do(Reply(number, error=f"{state.name} does not vote"))
             return
         reply, effects = self.election.receive(request, state.now)
@@ -114,7 +135,36 @@ class Voter:
         self._apply(self.election.consider(state.now))
         return True
 
+    def former_voters_answered(self, event: FormerVotersAnswered) -> None:
+        state, record = self._state, self.election.record
+        self._ask_former_at = state.now + FORMER_VOTERS_PERIOD
+        if voter_change.is_complete(record, event.answers, at_start=state.me.first_agent):
+            state.cannot_vote = ""
+            state.say(f"the voters are now {fold(record.voters)}")
+            epoch = max((answer.epoch for answer in event.answers if answer), default=0)
+            self._apply(self.election.complete_change(epoch))
+        else:
+            former = fold(record.former_voters)
+            state.cannot_vote = (
+                f"the voters are changing; waiting for a majority of {former} to have the new peers"
+            )
+
+    def store_proved(self, proof: StoreProved) -> bool:
+        """False if nothing has changed."""
+        state, before = self._state, self._state.store_problem
+        self._prove_store_at = state.now + STORE_PROOF_PERIOD
+        state.passed(self._prove_store_at)
+        state.store_problem = proof.error
+        if proof.error and not before:
+            state.note(
+                Fault(state.name, "head store", proof.error, minor=True), "it cannot take over as head"
+            )
+        return proof.error != before
+
     # Orders from the other deciders
+
+    def record_decisions(self, decisions: Decisions) -> None:
+        self._apply(self.election.record_decisions(decisions))
 
     def resign(self, reason: str, favourite: int | None = None, rest: bool = True) -> None:
         if self.election.lead:
@@ -133,16 +183,25 @@ class Voter:
     def decide(self) -> None:
         state, saved, election = self._state, self._state.saved, self.election
         self._keep_disk()
+        self._keep_asking()
         # A lone voter stands even when it has failed, since no one else could tell the others.
         unfit = bool(saved.failure) and election.rules.voters > 1
         held_back = bool(state.leaving or saved.outcome or (saved.assignment and saved.assignment.drain))
         if self._headless_since == math.inf or election.head:
             self._headless_since = math.inf if election.head else state.now
-        if state.is_unfit and election.rules.voters > 1 and not held_back:
+        if (
+            (state.is_unfit or state.store_problem or self._is_set_aside())
+            and election.rules.voters > 1
+            and not held_back
+        ):
             held_back = not state.passed(self._headless_since + LAST_RESORT_AFTER)
         eligible = (
             self.rank_confirmed and bool(saved.address) and not (held_back or unfit or self.disk_problem)
         )
+        is_new = election.record.head is None and bool(election.record.voters)
+        election.led_from_outside = is_new and state.in_touch
+        if election.head and election.head.incarnation == state.retired_head:
+            election.head_gone(election.head)
         if election.me.address != saved.address:
             election.me = replace(election.me, address=saved.address)
         if eligible != election.eligible:
@@ -160,6 +219,21 @@ class Voter:
             (accused, fault, noticed), self._accused = self._accused, None
             if head.incarnation != accused.incarnation:  # else it was this voter that had been cut off
                 state.tell_head(fault, noticed)
+
+    def _is_set_aside(self) -> bool:
+        """Known from the disk, and so also after a power cut, before any head has said it."""
+        decisions, expected = self.election.record.decisions, self._state.config.expected
+        name = expected[self.election.me.rank] if self.election.me.rank < len(expected) else ""
+        return decisions is not None and name in decisions.drained + decisions.removed
+
+    def _keep_asking(self) -> None:
+        state = self._state
+        if (former := self.election.record.former_voters) and state.passed(self._ask_former_at):
+            self._ask_former_at = math.inf
+            state.do(AskFormerVoters(former))
+        if state.config.store and state.passed(self._prove_store_at):
+            self._prove_store_at = math.inf
+            state.do(ProveStore())
 
     def _probe(self, head: Leader) -> None:
         self._probing = True
@@ -244,6 +318,7 @@ class Voter:
             self._disk_failed(event.error)
             return
         self._stored = self._state.saved.vote = written
+        self._state.saved.voters = written.voters
         if self.disk_problem:
             self.disk_problem = self._state.cannot_vote = ""
         words, self._after_this_write = self._after_this_write, []

@@ -1,5 +1,7 @@
 """The journal's file: one JSON object a line, in the log folder of each life of a node."""
 
+import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +10,12 @@ import msgspec
 from raybootd.core.messages import Fault
 
 FILE = "journal.jsonl"
+# A file that has reached this size gets the time in its name, and this many such files are kept for each life.
+FILE_BYTES = 8 << 20
+KEPT_FILES = 3
+ROTATED = "journal-*.jsonl"
+# In --log-dir, a later file of the same name ends in ~2, ~3 and so on.
+PATTERN = "journal*.jsonl*"
 ENDED_ABRUPTLY = "the node ended without a word, as in a power cut or a crash of its host"
 
 
@@ -22,6 +30,10 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     fault: Fault | None = None
     code: int | None = None
     seconds: float | None = None
+    # For an event of the cluster's history: its kind, the node that it concerns, and who gave the command.
+    event: str = ""
+    about: str | None = None
+    user: str = ""
 
 
 def entries(data: bytes) -> Iterator[Entry]:
@@ -32,8 +44,19 @@ def entries(data: bytes) -> Iterator[Entry]:
             continue  # a host that lost power leaves half a line
 
 
-def ended_abruptly(logs: Path) -> bool:
-    """Whether the life before the one that logs to this folder was cut short, so that it wrote no outcome."""
+def append(folder: Path, line: bytes) -> None:
+    file = folder / FILE
+    with contextlib.suppress(FileNotFoundError):
+        if file.stat().st_size >= FILE_BYTES:
+            file.rename(folder / ROTATED.replace("*", str(time.time_ns())))
+    with file.open("ab") as stream:
+        stream.write(line)
+
+
+def ended_abruptly(logs: Path) -> float | None:
+    """When the life before the one that logs to this folder was last seen, if it ended with no outcome."""
     earlier = [file for file in logs.parent.glob(f"*/{FILE}") if file.parent != logs]
     last = max(earlier, key=lambda file: file.stat().st_mtime, default=None)
-    return last is not None and not any(entry.kind == "outcome" for entry in entries(last.read_bytes()))
+    if last is None or any(entry.kind == "outcome" for entry in entries(last.read_bytes())):
+        return None
+    return max(last.stat().st_mtime, last.parent.stat().st_mtime)

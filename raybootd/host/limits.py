@@ -11,6 +11,11 @@ OPEN_FILES = 65535
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
+def open_files_needed(nodes: int) -> int:
+    """GCS holds a few connections for each worker in the cluster, and Ray starts a worker for each core."""
+    return min(OPEN_FILES, 2048 + 4 * nodes * cpus())
+
+
 def raise_open_files() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < OPEN_FILES:

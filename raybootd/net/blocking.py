@@ -2,12 +2,13 @@
 
 import contextlib
 import http.client
+import ssl
 from typing import TypeVar
 
 import msgspec
 
 from raybootd.core.hostlist import join_port
-from raybootd.net.signing import RECIPIENT, Signer, Stale, Unreachable
+from raybootd.net.signing import RECIPIENT, NeedsTls, Signer, Stale, Unreachable, handshake_failed
 
 CONNECT_TIMEOUT = 3.0
 T = TypeVar("T")
@@ -15,6 +16,23 @@ T = TypeVar("T")
 
 def call(
     signer: Signer, host: str, port: int, path: str, message: object, kind: type[T], timeout: float
+) -> T:
+    """An agent with --tls says so in answer to the first request, which holds no message."""
+    try:
+        return _call(signer, host, port, path, message, kind, timeout, encrypts=False)
+    except NeedsTls:
+        return _call(signer, host, port, path, message, kind, timeout, encrypts=True)
+
+
+def _call(
+    signer: Signer,
+    host: str,
+    port: int,
+    path: str,
+    message: object,
+    kind: type[T],
+    timeout: float,
+    encrypts: bool,
 ) -> T:
     method, body = ("GET", b"") if message is None else ("POST", msgspec.json.encode(message))
     who, recipient = join_port(host, port), ""
@@ -24,15 +42,24 @@ def call(
         ) as connection:
             connection.connect()
             connection.sock.settimeout(timeout)
+            if encrypts:
+                from raybootd.net import tls
+
+                name = tls.name_of(signer.key)
+                connection.sock = tls.calling(signer.key).wrap_socket(connection.sock, server_hostname=name)
             for _ in range(3):
-                sent = signer.headers(method, path, recipient, body)
-                connection.request(method, path, body or None, sent)
+                # A signed request without a recipient is always refused, and only asks for that value.
+                part = body if recipient or not signer.key else b""
+                sent = signer.headers(method, path, recipient, part)
+                connection.request(method, path, part or None, sent)
                 response = connection.getresponse()
                 reply = response.read()
                 recipient = response.getheader(RECIPIENT, "")
                 with contextlib.suppress(Stale):
                     signer.check(who, sent, response.status, dict(response.getheaders()), reply)
                     return msgspec.json.decode(reply, type=kind)
+    except ssl.SSLError as error:
+        raise handshake_failed(who, error) from None
     except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
         raise Unreachable(f"{who} does not answer ({getattr(error, 'strerror', None) or error})") from None
     raise Unreachable(f"{who} keeps asking for a new signature")

@@ -1,18 +1,22 @@
 """Signed requests from one agent to another."""
 
 import asyncio
+import contextlib
 import errno
 import socket
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import aiohttp
 import msgspec
 
 from raybootd.core.hostlist import join_port
 from raybootd.net import probes
-from raybootd.net.signing import RECIPIENT, Signer, Stale, Unreachable
+from raybootd.net.signing import RECIPIENT, OtherSecret, Signer, Stale, Unreachable, handshake_failed
 
 CONNECT_TIMEOUT = 0.9
+# aiohttp counts the handshake in, and a head that thousands call at once is slow with it.
+TLS_CONNECT_TIMEOUT = 3.0
+MOST_RECIPIENTS = 20_000
 T = TypeVar("T")
 
 
@@ -23,17 +27,21 @@ def _socket(info: Any) -> socket.socket:
 
 
 class Client:
-    def __init__(self, signer: Signer) -> None:
-        self._signer = signer
+    def __init__(self, signer: Signer, encrypts: bool = False) -> None:
+        self._signers, self._encrypts = [signer], encrypts
         self._recipients: dict[tuple[str, int], str] = {}
         # Names are resolved again at each try: they may come late, and change.
         connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False, socket_factory=_socket)
         self._session = aiohttp.ClientSession(
             connector=connector,
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
+            timeout=aiohttp.ClientTimeout(sock_connect=TLS_CONNECT_TIMEOUT if encrypts else CONNECT_TIMEOUT),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding"),
         )
+
+    def use_keys(self, keys: list[str]) -> None:
+        """The second is tried with an agent that does not have the first yet."""
+        self._signers = [self._signers[0]._replace(key=key) for key in keys]
 
     async def close(self) -> None:
         await self._session.close()
@@ -42,24 +50,41 @@ class Client:
         self, host: str, port: int, path: str, message: object, kind: type[T], timeout: float
     ) -> T:
         """POSTs the message, or GETs if there is none. Raises Unreachable, Foreign, or the other agent's error."""
+        *earlier, last = self._signers
+        for signer in earlier:
+            with contextlib.suppress(OtherSecret):
+                return await self._call(signer, host, port, path, message, kind, timeout)
+        return await self._call(last, host, port, path, message, kind, timeout)
+
+    async def _call(
+        self, signer: Signer, host: str, port: int, path: str, message: object, kind: type[T], timeout: float
+    ) -> T:
         method, body = ("GET", b"") if message is None else ("POST", msgspec.json.encode(message))
         who = join_port(host, port)
+        url, options = f"http://{who}{path}", dict[str, Any](data=body or None, allow_redirects=False)
+        if self._encrypts:
+            from raybootd.net import tls
+
+            url = f"https://{who}{path}"
+            options |= {"ssl": tls.calling(signer.key), "server_hostname": tls.name_of(signer.key)}
+        if len(self._recipients) > MOST_RECIPIENTS:
+            self._recipients.clear()
         try:
             async with asyncio.timeout(timeout):
                 for _ in range(3):
-                    sent = self._signer.headers(method, path, self._recipients.get((host, port), ""), body)
-                    async with self._session.request(
-                        method, f"http://{who}{path}", data=body or None, headers=sent, allow_redirects=False
-                    ) as response:
+                    sent = signer.headers(method, path, self._recipients.get((host, port), ""), body)
+                    async with self._session.request(method, url, headers=sent, **options) as response:
                         reply = await response.read()
                     self._recipients[host, port] = response.headers.get(RECIPIENT, "")
                     try:
-                        self._signer.check(who, sent, response.status, response.headers, reply)
+                        signer.check(who, sent, response.status, response.headers, reply)
                     except Stale:
                         continue
                     return msgspec.json.decode(reply, type=kind)
         except aiohttp.ClientConnectorDNSError:
             raise Unreachable(f"the name {host} does not resolve") from None
+        except aiohttp.ClientSSLError as error:
+            raise handshake_failed(who, cast(OSError, error.__cause__)) from None
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
             refused = getattr(error, "errno", None) == errno.ECONNREFUSED
             raise Unreachable(

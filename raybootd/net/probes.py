@@ -12,7 +12,7 @@ HELD = 30.0
 _OWN_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
 
-def keep_alive(sock: socket.socket) -> None:
+def keep_alive(sock: socket.socket, give_up_after: float = 1.9) -> None:
     """Have the kernel break a connection one to two seconds after the other host goes silent.
 
     That makes a held poll a heartbeat which costs the agents nothing.
@@ -20,7 +20,7 @@ def keep_alive(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1900)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(give_up_after * 1000))
 
 
 async def connect(

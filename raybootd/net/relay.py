@@ -1,8 +1,10 @@
 """A TCP relay at a fixed address, which can be pointed at a new target."""
 
 import asyncio
+import contextlib
 import socket
-from typing import cast
+import ssl
+from typing import Any, cast
 
 HOST = "127.0.0.2"
 CONNECT_TIMEOUT = 2.0
@@ -42,13 +44,15 @@ class _Half(asyncio.Protocol):
 class Relay:
     def __init__(self, hold: float = HOLD) -> None:
         self._hold = hold
+        # To end TLS here and begin it again: the contexts toward the callers, and toward the target.
+        self.tls: tuple[ssl.SSLContext, ssl.SSLContext] | None = None
         self._target: tuple[str, int] | None = None
         self._pointed = asyncio.Event()
         self._callers: set[_Caller] = set()
 
     async def serve(self, sock: socket.socket) -> None:
         server = await asyncio.get_running_loop().create_server(
-            lambda: _Caller(self), sock=sock, backlog=1024
+            lambda: _Caller(self), sock=sock, backlog=1024, ssl=self.tls[0] if self.tls else None
         )
         try:
             await asyncio.Future()
@@ -72,9 +76,11 @@ class Relay:
         while loop.time() < deadline:
             target, pointed = self._target, self._pointed
             if target and (sock := await _dial(target, pointed)):
-                _, caller.other = await loop.create_connection(lambda: _Half(caller), sock=sock)
-                caller.start()
-                return
+                tls: dict[str, Any] = {"ssl": self.tls[1], "server_hostname": target[0]} if self.tls else {}
+                with contextlib.suppress(OSError):
+                    _, caller.other = await loop.create_connection(lambda: _Half(caller), sock=sock, **tls)
+                    caller.start()
+                    return
             await asyncio.sleep(0.05)
         caller.transport.abort()
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -12,9 +13,13 @@ from aiohttp import web
 
 from raybootd.errors import RaybootdError
 from raybootd.net import probes
+from raybootd.net.gate import Gate
 from raybootd.net.signing import MAX_REQUEST_BYTES, NONCE, RECIPIENT, Verifier
 
 BODY_TIMEOUT = 10.0
+# A node that is refused tries again well within this time.
+REFUSAL_KEPT = 30.0
+MOST_REFUSED = 1024
 T = TypeVar("T")
 OpenHandler = Callable[[], Awaitable[tuple[int, str, bytes]]]
 
@@ -30,7 +35,11 @@ def decode(body: bytes, kind: type[T]) -> T:
 
 
 class Server:
-    def __init__(self, verifier: Verifier) -> None:
+    def __init__(self, verifier: Verifier, gate: Gate | None = None) -> None:
+        """With a `gate`, a signed request from another host must come encrypted."""
+        self._gate = gate
+        # By the caller's address: why it was last refused, and when.
+        self._refused: dict[str, tuple[str, float]] = {}
         self.rejected: Counter[str] = Counter()
         # An address of this host at which another agent has reached it.
         self.reached_at: str | None = None
@@ -51,6 +60,21 @@ class Server:
         """`handler` is cancelled if the caller goes. Its RaybootdError reaches the caller."""
         self._signed[method, path] = kind, handler
 
+    def use_keys(self, keys: list[str]) -> None:
+        self._verifier.key, self._verifier.former_key = keys[0], "".join(keys[1:])
+        if self._gate:
+            self._gate.use_keys(keys)
+
+    def refusal_of(self, address: str) -> str:
+        """Why calls from there have lately been refused; empty if they have not."""
+        reason, when = self._refused.get(address, ("", 0.0))
+        return reason if time.monotonic() < when + REFUSAL_KEPT else ""
+
+    def note_refusal(self, address: str, reason: str) -> None:
+        if len(self._refused) > MOST_REFUSED:
+            self._refused.clear()
+        self._refused[address.removeprefix("::ffff:")] = reason, time.monotonic()
+
     async def start(self, sock: socket.socket) -> None:
         probes.keep_alive(sock)
         server = web.Server(
@@ -58,7 +82,10 @@ class Server:
         )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._runner.setup()
-        await web.SockSite(self._runner, sock, backlog=socket.SOMAXCONN).start()
+        if self._gate:
+            await self._gate.serve(sock, server, self.note_refusal)
+        else:
+            await web.SockSite(self._runner, sock, backlog=socket.SOMAXCONN).start()
 
     async def stop(self) -> None:
         if self._runner:
@@ -81,7 +108,13 @@ class Server:
             )
             response.force_close()
             return response
-        refusal = self._verifier.refusal(request.method, request.raw_path, request.headers, body)
+        signed, caller = (request.method, request.raw_path, request.headers, body), request.remote or ""
+        local = caller.removeprefix("::ffff:").startswith("127.") or caller == "::1"
+        in_the_clear = self._gate and not (request.secure or local)
+        refusal = "tls" if in_the_clear else self._verifier.refusal(*signed)
+        key = self._verifier.key_of(*signed) if self._verifier.former_key else self._verifier.key
+        if refusal in ("secret", "tls", "cluster"):
+            self.note_refusal(caller, refusal)
         if refusal:
             # A caller's first request has no recipient yet; that is the handshake, not a rejection.
             if refusal != "recipient" or request.headers.get(RECIPIENT):
@@ -89,7 +122,7 @@ class Server:
             status, reply = 401, b"this route needs the cluster's secret\n"
         else:
             status, reply = await self._dispatch(request, body)
-        headers = self._verifier.reply_headers(request.headers.get(NONCE, ""), status, reply, refusal)
+        headers = self._verifier.reply_headers(request.headers.get(NONCE, ""), status, reply, refusal, key)
         kind = "application/json" if status == 200 else "text/plain"
         response = web.Response(status=status, body=reply, headers=headers, content_type=kind)
         if status == 200 and request.path in self.hangs_up:

@@ -37,6 +37,24 @@ class Foreign(RaybootdError):
     """The answer is from an agent with another secret, cluster name or format. Nothing vouches for it."""
 
 
+class OtherSecret(Foreign):
+    pass
+
+
+class NeedsTls(Foreign):
+    pass
+
+
+def handshake_failed(who: str, error: OSError) -> RaybootdError:
+    """What a failure of TLS with that agent means."""
+    reason = getattr(error, "reason", None)
+    if reason == "CERTIFICATE_VERIFY_FAILED":
+        return OtherSecret(f"{who} has another secret or cluster name; give both the same")
+    if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return Foreign(f"{who} has no --tls, but this node has; give the same on both")
+    return Unreachable(f"{who} does not answer")
+
+
 class Stale(Exception):
     """Sign again, for the recipient value in the reply."""
 
@@ -83,7 +101,9 @@ class Signer(NamedTuple):
             case "format":
                 raise Foreign(f"{who} runs a raybootd with another message format; install the same version")
             case "secret":
-                raise Foreign(f"{who} has another secret; give both the same one")
+                raise OtherSecret(f"{who} has another secret; give both the same one")
+            case "tls":
+                raise NeedsTls(f"{who} has --tls, but this node has not; give the same on both")
         if self.key and SIGNATURE not in headers:
             raise Foreign(f"{who} runs with --insecure and has no secret; give both the same one")
         if self.key and not _same(
@@ -101,6 +121,8 @@ class Verifier:
         self.cluster = cluster
         # None until the secret is known; empty under --insecure.
         self.key: str | None = None
+        # Also accepted, while the secret is being changed.
+        self.former_key = ""
         self._generations: dict[str, set[str]] = {}
         self.recipient = self._new_generation()
 
@@ -118,8 +140,7 @@ class Verifier:
         if not self.key:
             return "starting" if self.key is None else None
         recipient, nonce = headers.get(RECIPIENT, ""), headers.get(NONCE, "")
-        expected = _mac(self.key, method, path, self.cluster, recipient, nonce, body=body)
-        if not _same(headers.get(SIGNATURE, ""), expected):
+        if not self.key_of(method, path, headers, body):
             return "secret"
         seen = self._generations.get(recipient)
         if seen is None or nonce in seen:
@@ -132,10 +153,19 @@ class Verifier:
             del self._generations[recipient]
         return None
 
-    def reply_headers(self, nonce: str, status: int, body: bytes, refusal: str | None) -> dict[str, str]:
+    def key_of(self, method: str, path: str, headers: Mapping[str, str], body: bytes) -> str | None:
+        """The key with which the request is signed, if it is one of this agent's."""
+        signed = method, path, self.cluster, headers.get(RECIPIENT, ""), headers.get(NONCE, "")
+        keys = filter(None, (self.key, self.former_key))
+        return next(
+            (key for key in keys if _same(headers.get(SIGNATURE, ""), _mac(key, *signed, body=body))), None
+        )
+
+    def reply_headers(
+        self, nonce: str, status: int, body: bytes, refusal: str | None, key: str | None = None
+    ) -> dict[str, str]:
+        key = key or self.key
         headers = {FORMAT_HEADER: str(FORMAT), RECIPIENT: self.recipient}
         if refusal:
             return headers | {REFUSED: refusal, CLUSTER: self.cluster}
-        return headers | (
-            {SIGNATURE: _mac(self.key, "reply", str(status), nonce, body=body)} if self.key else {}
-        )
+        return headers | ({SIGNATURE: _mac(key, "reply", str(status), nonce, body=body)} if key else {})

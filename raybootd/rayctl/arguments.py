@@ -139,6 +139,10 @@ def check(plan: Plan) -> None:
                 f"RAY_DEFAULT_OBJECT_STORE_{name}={text} is not a number that Ray reads"
             ) from None
     given = user_options(plan, "head")
+    if plan.settings.tls and "--dashboard-host" in given:
+        raise UsageError(
+            "--tls keeps the dashboard on loopback, so it takes no --dashboard-host; use `raybootd dashboard`"
+        )
     if given and (known := known_options()):
         for name in given.keys() - known:
             raise UsageError(f"`ray start` has no option {name}{suggestion(name, known)}")
@@ -183,7 +187,7 @@ def build(
     if "--worker-port-list" not in user:
         ours |= {"--min-worker-port": str(workers[0]), "--max-worker-port": str(workers[-1])}
     if kind != "worker":
-        ours |= {"--head": None, "--dashboard-host": address}
+        ours |= {"--head": None, "--dashboard-host": "127.0.0.1" if plan.settings.tls else address}
     labels = {key: _label(value) for key, value in (found_labels or {}).items() if value}
     labels |= _mapping("--labels", user) | {RANK_LABEL: str(rank), NAME_LABEL: _label(name)}
     if kind == "bare head":

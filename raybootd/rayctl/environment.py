@@ -13,7 +13,7 @@ from raybootd.core.messages import Compatibility
 from raybootd.errors import UsageError
 from raybootd.host import limits
 from raybootd.launchers import PER_TASK
-from raybootd.rayctl import internals
+from raybootd.rayctl import internals, tls_files
 
 # The first Ray with a RocksDB store for GCS.
 STORE_SINCE = (2, 57)
@@ -37,9 +37,15 @@ def ray_version() -> str:
 
 def compatibility(plan: Plan) -> Compatibility:
     s = plan.settings
-    lease = (s.retries, s.silence_timeout) if plan.mode == "run" else (None, None)
+    retries, silence = (s.retries, s.silence_timeout) if plan.mode == "run" else (None, None)
     return Compatibility(
-        plan.mode, plan.voters, bool(s.head_store), ray_version(), platform.python_version(), *lease
+        plan.mode,
+        plan.voters,
+        bool(s.head_store),
+        ray_version(),
+        platform.python_version(),
+        *lease,
+        tls=s.tls,
     )
 
 
@@ -50,12 +56,17 @@ def check_store_support(version: str) -> None:
         )
 
 
+def is_stale(name: str, environ: Mapping[str, str]) -> bool:
+    of_tls = name == tls_files.SWITCH or name in tls_files.FILES
+    return tls_files.are_ours(environ) if of_tls else bool(STALE.fullmatch(name))
+
+
 def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     """What every child starts from. `python` and `ray` are this installation's, unless PATH already places it."""
     env = {
         name: value
         for name, value in environ.items()
-        if not STALE.fullmatch(name) and name != secret.VARIABLE
+        if not is_stale(name, environ) and name != secret.VARIABLE
     }
     path, ours = env.get("PATH", os.defpath).split(os.pathsep), str(Path(sys.executable).parent)
     return env | {"PATH": os.pathsep.join(path if ours in path else [ours, *path])}

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from raybootd.core.ray_names import GCS, RAYLET
-from raybootd.rayctl import agents, handoff, internals, logs
+from raybootd.rayctl import agents, dashboard_calls, handoff, internals, logs
 
 POLL = 0.02
 _SETUP_WORKER = re.compile(r"^(--python_worker_command=\S+ )\S+/_private/workers/setup_worker\.py ")
@@ -37,7 +37,7 @@ def _adapt_children(home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     moved = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     ours = Path(__file__).with_name("setup_worker.py")
-    start = subprocess.Popen.__init__
+    start, calls = subprocess.Popen.__init__, os.environ.pop(dashboard_calls.FOR_THE_DASHBOARD, "")
 
     def start_adapted(self: Any, args: Any, *more: Any, **options: Any) -> None:
         words = [str(word) for word in args] if isinstance(args, list) else []
@@ -47,6 +47,8 @@ def _adapt_children(home: Path) -> None:
             and os.environ.get("RAY_USAGE_STATS_ENABLED") != "1"
         ):
             options["env"] = (options.get("env") or dict(os.environ)) | moved
+        if any(word.endswith("/dashboard.py") for word in words) and calls:
+            options["env"] = (options.get("env") or dict(os.environ)) | {dashboard_calls.VARIABLE: calls}
         if any(_SETUP_WORKER.match(word) for word in words) and " " not in str(ours):
             args = [_SETUP_WORKER.sub(lambda found: f"{found[1]}{ours} ", word) for word in words]
         start(self, args, *more, **options)

@@ -70,6 +70,8 @@ class Store:
             return
         except msgspec.DecodeError as error:
             raise UsageError(f"the head store {self.root} is damaged (store.json: {error}); {keep}") from None
+        except PermissionError:
+            raise self._denied() from None
         except OSError as error:
             raise UsageError(f"cannot read the head store {self.root}: {error.strerror}") from None
         for what, theirs, ours in zip(
@@ -77,6 +79,28 @@ class Store:
         ):
             if theirs != ours:
                 raise UsageError(f"the head store {self.root} is of {what} {theirs}, not {ours}; {keep}")
+
+    def prove(self, session: str | None) -> None:
+        """Do in small what a new head does: read the last tables, and write beside them. Raises if that fails."""
+        try:
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.check()
+            folder = self.root / session if session and (self.root / session).exists() else self.root
+            with tempfile.TemporaryFile(dir=folder) as file:
+                os.write(file.fileno(), b"proof")
+            if session and (opened := max(self._epochs(session, "epoch-*.opened"), default=0)):
+                with contextlib.suppress(FileNotFoundError):  # a later head has pruned it
+                    list(self._folder(session, opened).iterdir())
+                    for current in self._folder(session, opened).rglob("CURRENT"):
+                        current.read_bytes()
+        except PermissionError:
+            raise self._denied() from None
+
+    def _denied(self) -> UsageError:
+        return UsageError(
+            f"cannot use the head store {self.root}: Permission denied for uid {os.getuid()}; "
+            "run raybootd under one uid on all voters, and let that own the folder"
+        )
 
     def check_unshared(self, session: str) -> None:
         """Raises UsageError while a cluster on other hosts uses it. One that has stopped may have moved here."""

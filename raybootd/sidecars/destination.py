@@ -1,10 +1,13 @@
 """Where logs are copied to: a folder, or a URL through fsspec."""
 
+import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from raybootd.errors import RaybootdError
+from raybootd.sidecars import trim
 
 CHUNK = 1 << 20
 # S3's smallest part. fsspec's default is ten times that, and is held in memory.
@@ -21,6 +24,11 @@ class Destination(Protocol):
 
     def write(self, name: str, source: BinaryIO, size: int) -> int:
         """Make the file the first `size` bytes of `source`, of which it is a beginning. Returns the bytes written."""
+
+    def listing(self, prefix: str) -> list[tuple[float, int, str]]:
+        """The time, size and name of each file under it."""
+
+    def delete(self, name: str) -> None: ...
 
 
 def _pour(source: BinaryIO, target: Any, start: int, end: int) -> int:
@@ -53,6 +61,15 @@ class Folder:
         with path.open("ab") as file:
             return _pour(source, file, file.tell(), size)
 
+    def listing(self, prefix: str) -> list[tuple[float, int, str]]:
+        found = ((entry.stat(), name) for entry, name in trim.files(str(self._root / prefix), f"{prefix}/"))
+        return [(stat.st_mtime, stat.st_size, name) for stat, name in found]
+
+    def delete(self, name: str) -> None:
+        (self._root / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is not empty yet
+            os.removedirs((self._root / name).parent)
+
 
 class Url:
     """An object store cannot append, so a file that has grown is written again whole."""
@@ -79,6 +96,16 @@ class Url:
             self.files.makedirs(path.rpartition("/")[0], exist_ok=True)
         with self.files.open(path, "wb", block_size=URL_BLOCK) as file:
             return _pour(source, file, 0, size)
+
+    def listing(self, prefix: str) -> list[tuple[float, int, str]]:
+        """Backends name a file's time in different ways, so the one in its folder's name stands for it."""
+        found = self.files.find(f"{self.root}/{prefix}", detail=True)
+        names = {path.removeprefix(f"{self.root}/"): info["size"] for path, info in found.items()}
+        began = {name: re.sub(r"\D", "", name.removeprefix(prefix).split("/")[1])[:14] for name in names}
+        return [(float(began[name] or 0), size, name) for name, size in names.items()]
+
+    def delete(self, name: str) -> None:
+        self.files.rm_file(f"{self.root}/{name}")
 
 
 def connect(where: str) -> Destination:

@@ -23,6 +23,8 @@ class Job(Struct, frozen=True):
     logs: str
     temp: str
     format: int = FORMAT
+    # Under `serve`.
+    standing: bool = False
 
 
 class State(Struct, frozen=True):

@@ -3,12 +3,13 @@
 It is a process of its own because the destination may hang.
 """
 
+import shutil
 import sys
 import time
 import zlib
 from pathlib import Path
 
-from raybootd.sidecars import destination, log_job
+from raybootd.sidecars import destination, log_job, trim
 from raybootd.sidecars.copier import Copier
 from raybootd.sidecars.log_job import Job, LogJob, State
 
@@ -17,18 +18,37 @@ URL_PERIOD = 5.0
 POLL = 0.05
 # Between flushes it rests this many times as long as a pass took.
 REST = 10
+TRIM_PERIOD = 30.0
+TRIM_COPIES_PERIOD = 3600.0
 
 
 def _prefix(job: Job, session: Path) -> str:
     return f"{job.cluster}/{job.node}/{session.name}" + ("-head" if session.parent.name == "h" else "")
 
 
+def _folders(job: Job) -> dict[str, Path]:
+    """By their prefix. The journal goes first, then the latest session: they say why a node is going."""
+    sessions, logs = reversed(log_job.sessions(Path(job.temp))), Path(job.logs)
+    return {f"{job.cluster}/{job.node}/{logs.name}": logs} | {_prefix(job, s): s / "logs" for s in sessions}
+
+
+def finish_earlier_lives(copier: Copier, job: Job) -> None:
+    """Copy what a power cut or a destination that was down has kept back, and only then delete the oldest."""
+    lives = {f"{job.cluster}/{job.node}/{life.name}": life for life in Path(job.logs).parent.glob("*/")}
+    # The lives of a `run` are other jobs, whose logs were meant for a folder of their own.
+    if job.standing:
+        earlier = {prefix: life for prefix, life in lives.items() if life != Path(job.logs)}
+        copier.resumed.update(earlier)
+        copier.copy(earlier, flush=True)
+        for prefix in earlier:
+            copier.forget(prefix)
+    for old in trim.old_lives(Path(job.logs).parent):
+        shutil.rmtree(old, ignore_errors=True)
+
+
 def one_pass(copier: Copier, job: Job, flush: bool) -> bool:
-    """The journal goes first, then the latest session: they say why a node is going."""
-    temp, logs = Path(job.temp), Path(job.logs)
+    temp, folders = Path(job.temp), _folders(job)
     over = log_job.over(temp)
-    folders = {f"{job.cluster}/{job.node}/{logs.name}": logs}
-    folders |= {_prefix(job, session): session / "logs" for session in reversed(log_job.sessions(temp))}
     whole = copier.copy(folders, flush or bool(over))
     for session in set(over) & set(log_job.over(temp)):
         log_job.remove(session)
@@ -41,11 +61,21 @@ def main(folder: Path, where: str) -> None:
     copier = Copier(
         target, Path(files.job().temp) / f"copies-{zlib.crc32(where.encode(errors='replace')):08x}.jsonl"
     )
-    state = files.state()
+    state, trim_at, trim_copies_at = files.state(), 0.0, time.monotonic() + TRIM_PERIOD
     while True:
         request, began, error = files.request(), time.monotonic(), ""
         try:
-            whole = one_pass(copier, files.job(), flush=request != state.flushed)
+            job = files.job()
+            whole = one_pass(copier, job, flush=request != state.flushed)
+            if began >= trim_at:
+                if not trim_at:
+                    finish_earlier_lives(copier, job)
+                trim_at = began + TRIM_PERIOD
+                for prefix, source in _folders(job).items():
+                    copier.delete_copied(prefix, source)
+            if began >= trim_copies_at:
+                trim_copies_at = began + TRIM_COPIES_PERIOD
+                copier.delete_oldest_copies(f"{job.cluster}/{job.node}")
         except Exception as problem:  # noqa: BLE001  each of fsspec's backends raises its own kinds
             whole, error = False, str(problem) or repr(problem)
             if isinstance(problem, PermissionError) and not target.appends:

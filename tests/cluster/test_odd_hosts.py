@@ -4,6 +4,8 @@ import json
 import signal
 import time
 
+import pytest
+
 from tests.conftest import need, need_module
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SMALL, until
 
@@ -64,7 +66,8 @@ def test_ipv6_only(hosts):
     assert addresses(runs[0]) == {"node0": "fd77::1", "node1": "fd77::2"}
 
 
-def test_rays_tls_settings_are_passed_on(hosts):
+@pytest.mark.parametrize("store", [False, True])
+def test_rays_tls_settings_are_passed_on(hosts, store):
     need("openssl")
     net = hosts(2)
     key, cert = net.folder / "key", net.folder / "cert"
@@ -77,7 +80,8 @@ def test_rays_tls_settings_are_passed_on(hosts):
     job = (
         f"openssl s_client -connect $RAY_ADDRESS </dev/null 2>&1 | grep -c ^subject=; python {JOBS}/alive.py"
     )
-    runs = net.everywhere("run", *NO_DASHBOARD, "--", "sh", "-c", job, env=env)
+    options = ("--head-store", net.folder / "store") if store else ()
+    runs = net.everywhere("run", *options, *NO_DASHBOARD, "--", "sh", "-c", job, env=env)
     assert ([run.wait() for run in runs], runs[0].out) == ([0, 0], '1\n["node0", "node1"]\n')
 
 

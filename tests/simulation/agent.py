@@ -24,13 +24,17 @@ CALL_TIMEOUT = 5.0
 class Agent:
     def __init__(self, keeper, first):
         self.keeper, self.host, self.world = keeper, keeper.host, keeper.world
-        self.network, config = self.world.network, self.world.config
+        self.network, self.config = self.world.network, self.host.config()
+        config = self.config
+        # The ranks of the hosts that this agent's own peers name.
+        self.listed = self.host.peers or range(len(self.world.hosts))
+        self.rank = self.listed.index(self.host.rank) if self.host.rank in self.listed else None
         retries = config.retries if config.mode == "run" else None
         compatibility = Compatibility(config.mode, config.voters, config.store, "2.61.0", "3.11.0", retries)
         relay = ("relay", 6378, 8264) if config.store else None
         host = self.host
         me = Identity(
-            host.name, keeper.incarnation, keeper.started, host.rank, AGENT_PORT, compatibility, first, relay
+            host.name, keeper.incarnation, keeper.started, self.rank, AGENT_PORT, compatibility, first, relay
         )
         self.saved = msgspec.convert(keeper.memory, Saved)
         self.node = Node(me, config, self.saved, self.world.now)
@@ -44,12 +48,12 @@ class Agent:
         self._votes_sent, self._watching = {}, {}
 
     def start(self, predecessors_fault):
-        host, config, post = self.host, self.world.config, self.loop.post
+        host, config, post = self.host, self.config, self.loop.post
         post(events.ChildrenChanged(dict(self.keeper.children), self.keeper.stop_signal))
         if predecessors_fault:
             post(events.Noticed(Fault(host.name, "agent", f"the agent {predecessors_fault}", minor=True)))
         record = None
-        if host.rank < config.voters:
+        if self.rank is not None and self.rank < config.voters:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
             record = host.vote[1] if usable else self.saved.vote or VoterRecord()
         post(events.Connected(record, None if self.saved.topology else host.quarantine, host.topology))
@@ -181,14 +185,21 @@ class Agent:
                 self.loop.post(events.VoterReplied(request, reply))
 
         self._votes_sent[key] = now
-        self._call(key, effect.rank, "vote", request, done)
+        self._call(key, self.listed[effect.rank], "vote", request, done)
+
+    def ask_former_voters(self, effect):
+        def done(results):
+            answers = tuple(result if isinstance(result, Sighting) else None for result in results)
+            self.post(events.FormerVotersAnswered(answers))
+
+        self._call_all([_number(name) for name in effect.names], "find", Find(), done)
 
     # The member
 
     def poll_head(self, effect):
         self._call(
             "poll",
-            effect.head.rank,
+            _number(effect.head.address),
             "join",
             effect.join,
             lambda result: self.post(events.PollEnded(effect, result)),
@@ -197,16 +208,20 @@ class Agent:
     def find_head(self, effect):
         key = "find", effect.rank
         self._call(
-            key, effect.rank, "find", effect.find, lambda result: self.post(events.HeadSought(effect, result))
+            key,
+            self.listed[effect.rank],
+            "find",
+            effect.find,
+            lambda result: self.post(events.HeadSought(effect, result)),
         )
 
     def stop_finding(self, effect):
-        for rank in range(self.world.config.voters):
+        for rank in range(self.config.voters):
             if call := self.calls.pop(("find", rank), None):
                 self.network.cancel(call)
 
     def probe_head(self, effect):
-        there = self.world.hosts[effect.head.rank]
+        there = self.world.hosts[_number(effect.head.address)]
         agent = self.network.probe(self.host, there, AGENT_PORT)
         gcs = self.network.probe(self.host, there, effect.head.gcs_port)
         if gcs is Probe.ACCEPTS_BUT_NO_REPLY and not self.world.ray.gcs[there.rank].frozen:
@@ -232,18 +247,18 @@ class Agent:
             answers = isinstance(results[0], Sighting) and results[0].incarnation == effect.incarnation
             self.post(events.RivalChecked(effect.request, answers))
 
-        self._call_all([int(effect.agent[0][4:])], "find", Find(), done)
+        self._call_all([_number(effect.agent[0])], "find", Find(), done)
 
     def probe_members(self, effect):
         probe, hosts = self.network.probe, self.world.hosts
         results = {
-            rank: (probe(self.host, hosts[rank], agent), probe(self.host, hosts[rank], raylet))
-            for rank, (_, agent, raylet) in effect.members.items()
+            rank: tuple(probe(self.host, hosts[_number(address)], port) for port in ports)
+            for rank, (address, *ports) in effect.members.items()
         }
         self.later(PROBE_PERIOD, events.MembersProbed(effect, results))
 
     def reach_raylet(self, effect):
-        result = self.network.probe(self.host, self.world.hosts[effect.rank], effect.raylet[1])
+        result = self.network.probe(self.host, self.world.hosts[_number(effect.raylet[0])], effect.raylet[1])
         seconds = {Probe.ACCEPTS_BUT_NO_REPLY: 0.002, Probe.SILENT: 2.0}.get(result, PROBE_PERIOD)
         self.later(seconds, events.RayletReached(effect, result))
 
@@ -371,12 +386,23 @@ class Agent:
             self.world.after(0.5, drained)
 
 
+def _number(address):
+    return int(address.removeprefix("node"))
+
+
 def _ignore(agent, effect):
     pass
 
 
 _HANDLERS = {
     effects.Say: Agent.say,
+    effects.Record: lambda agent, effect: agent.world.history.append(
+        (agent.world.now, agent.host.name, effect)
+    ),
+    effects.AskFormerVoters: Agent.ask_former_voters,
+    effects.ProveStore: lambda agent, effect: agent.later(
+        0.002, events.StoreProved(agent.host.store_problem)
+    ),
     effects.ShowProgress: _ignore,
     effects.TellSupervisor: _ignore,
     effects.ResumeJobs: _ignore,

@@ -2,6 +2,8 @@
 
 import signal
 
+from msgspec.structs import replace
+
 from raybootd.core.events import Child, ChildrenChanged
 from raybootd.core.run import LEASE_GRACE
 from raybootd.keeper.keeper import FROZEN_AFTER, FROZEN_UNDER_LEASE, STOP_MARGIN
@@ -30,6 +32,24 @@ class Host:
         self.topology = "", ""
         # The outcome with which each of its lives has ended.
         self.exits = []
+        self.store_problem = ""
+        # The ranks of the hosts that its config file lists, once that differs from the cluster's first.
+        self.peers = ()
+
+    def config(self):
+        config = self.world.config
+        if config.mode == "run":
+            return config
+        if self.peers:
+            names = tuple(f"node{rank}" for rank in self.peers)
+            voters = 3 if len(names) >= 3 else 1
+            config = replace(config, expected=names, peers=len(names), voters=voters, minimum=len(names))
+        return replace(
+            config,
+            voter_names=config.expected[: config.voters],
+            listed_as=self.name if self.name in config.expected else "",
+            profile={"peers": " ".join(config.expected)},
+        )
 
     def power_on(self):
         self.up = True

@@ -108,7 +108,7 @@ class Network:
 
     def reply(self, call, reply):
         if isinstance(reply.answer, AskHead) and reply.answer.head:
-            head = self.world.hosts[reply.answer.head.rank]
+            head = self.world.hosts[int(reply.answer.head.address[4:])]
             self.call(call.server, head, call.route, call.message, lambda answer: self._finish(call, answer))
         elif isinstance(reply.answer, AskNode):
             node = self.world.hosts[int(reply.answer.address[4:])]

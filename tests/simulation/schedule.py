@@ -101,7 +101,7 @@ def _trouble(world):
         return f"the heads are {[host.name for host in heads]}"
     for host in world.hosts:
         snapshot = host.agent and host.agent.backlog is None and host.agent.loop.snapshot
-        if not (snapshot and snapshot.in_touch and snapshot.assignment.lead.rank == heads[0].rank):
+        if not (snapshot and snapshot.in_touch and snapshot.assignment.lead.name == heads[0].name):
             return f"{host.name} does not follow {heads[0].name}"
         if host.keeper.stop_signal or host.agent.node.life.outcome:
             return f"{host.name} is leaving"

@@ -62,7 +62,7 @@ class World:
         # Not 0, which the core may take for "never".
         self.now = 1000.0
         self._agenda, self._order = [], itertools.count()
-        self.lines = []
+        self.lines, self.history = [], []
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
         # By name, the answer of each node whose processes do not move; None for no answer.
         self.stacks = {}

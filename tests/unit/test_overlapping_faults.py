@@ -115,9 +115,12 @@ def test_a_head_without_descriptors_blames_no_one():
     world, faults = formed()
     before = raylets(world)
     faults.run_out_of_descriptors(world.hosts[0], 30)
-    faults.freeze_agent(world.hosts[1], 1000)
-    faults.run_out_of_descriptors(world.hosts[1], 30)
-    world.pass_time(30)
+    # Nothing has happened to node1, but it cannot renew its poll.
+    world.network.firewalls.add((1, 0))
+    faults.reload(world.hosts[1])
+    world.pass_time(20)
+    world.network.firewalls.clear()
+    world.pass_time(10)
     settle(world)
     assert said(world, "calls to GCS fail (UNAVAILABLE)") == ["node0"]
     assert raylets(world) == before

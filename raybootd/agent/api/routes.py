@@ -10,37 +10,54 @@ import msgspec
 from msgspec.structs import replace
 
 from raybootd.agent import variables
+from raybootd.agent.api import history
 from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
+from raybootd.agent.findings import own_findings
+from raybootd.config.settings import Settings
 from raybootd.core.follow import HEAD_PATIENCE, HOLD
 from raybootd.core.head.orders import AskNode, AskNodes
 from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
-from raybootd.core.node import AskHead
+from raybootd.core.node import ORDERS_THAT_CHANGE, AskHead
 from raybootd.core.stacks import Stacks
 from raybootd.errors import RaybootdError
+from raybootd.host.addresses import LOOPBACK
+from raybootd.host.checks import Finding
+from raybootd.host.history import Gathered
+from raybootd.net import tunnel
+from raybootd.net.gate import Gate
 from raybootd.net.server import Server
 from raybootd.net.signing import Unreachable, Verifier
+from raybootd.rayctl import tls_files
 from raybootd.sidecars.log_job import LogJob
 
 ORDER_TIMEOUT = 20.0
 STATUS_TIMEOUT = 5.0
 # Anyone may ask for the targets, so that must not cost the head a request each time.
 TARGETS_KEPT = 2.0
+DECISION_LIMIT = 5.0
+_REFUSALS = {
+    "secret": "is refused: it has another secret",
+    "cluster": "is refused: it has another cluster name",
+    "tls": "is refused: it has no --tls",
+}
 _TEXT = "text/plain; charset=utf-8"
 
 
 class Routes:
-    def __init__(self, context: Context, verifier: Verifier) -> None:
+    def __init__(self, context: Context, in_force: Settings) -> None:
+        self._in_force = in_force
         self._context, self.stacks = context, StackReader(context)
         self._targets = (float("-inf"), b"")
-        self.server = server = Server(verifier)
+        gate = Gate(self._places) if context.plan.settings.tls else None
+        self.server = server = Server(Verifier(context.plan.cluster), gate)
         server.open("/healthz", self._healthz)
         server.open("/readyz", self._readyz)
         server.open("/metrics", self._metrics)
         server.open("/targets", self._service_discovery)
         server.signed("POST", "/v1/find", Find, lambda find: context.ask("find", find, HOLD))
         server.hangs_up.add("/v1/find")
-        server.signed("POST", "/v1/vote", VoterRequest, lambda request: context.ask("vote", request))
+        server.signed("POST", "/v1/vote", VoterRequest, self._vote)
         server.signed("POST", "/v1/join", Join, self._join)
         server.signed("GET", "/v1/status", Order, self._status)
         server.signed("POST", "/v1/status", Order, self._status)
@@ -50,11 +67,29 @@ class Routes:
         server.signed("POST", "/v1/stacks", Order, functools.partial(self._ask_head, "stacks", Stacks))
         server.signed("POST", "/v1/own-stacks", Order, self.stacks.own_stacks)
         server.signed("POST", "/v1/movement", Order, self.stacks.own_movement)
-        answers = {"targets": list[Target], "timeline": dict[str, dict[str, float]], "why": Answer}
+        server.signed("POST", "/v1/own-events", Order, functools.partial(history.own, context))
+        server.signed("POST", "/v1/settings", Order, self._settings)
+        server.signed("POST", "/v1/findings", Order, self._findings)
+        answers = {
+            "events": Gathered,
+            "targets": list[Target],
+            "timeline": dict[str, dict[str, float]],
+            "why": Answer,
+        }
         for route, kind in answers.items():
             server.signed("POST", f"/v1/{route}", Order, functools.partial(self._ask_head, route, kind))
-        for route in ("stop", "drain", "undrain", "handover"):
+        for route in ORDERS_THAT_CHANGE:
             server.signed("POST", f"/v1/{route}", Order, functools.partial(self._order, route))
+
+    def open_to_agents(self) -> None:
+        """Call as the core is connected. Until then a caller hears that this agent is starting."""
+        self.server.use_keys(self._context.keys.accepted)
+
+    def _places(self, port: int) -> list[tuple[str, int]]:
+        context = self._context
+        if port == tunnel.DASHBOARD:
+            return [(LOOPBACK, context.me.early_port)]
+        return [(LOOPBACK, port), (context.snapshot.report.address, port)]
 
     async def _healthz(self) -> tuple[int, str, bytes]:
         return 200, _TEXT, b"ok\n"
@@ -87,7 +122,24 @@ class Routes:
 
     async def _join(self, join: Join) -> object:
         # Spread out, so that members who joined together do not all return together for ever.
-        return await self._context.ask("join", join, join.hold * (1 - (join.report.rank or 0) % 97 / 300))
+        hold = join.hold * (1 - (join.report.rank or 0) % 97 / 300)
+        return self._with_keys(await self._context.ask("join", join, hold))
+
+    async def _vote(self, request: VoterRequest) -> object:
+        return self._with_keys(await self._context.ask("vote", request))
+
+    def _with_keys(self, reply: Any) -> Any:
+        sealed = self._context.keyring.sealed
+        return replace(reply, sealed=sealed) if sealed else reply
+
+    async def _settings(self, order: Order) -> Settings:
+        return self._in_force
+
+    async def _findings(self, order: Order) -> list[Finding]:
+        try:
+            return await self._context.disk.run(own_findings, self._context)
+        except OSError as error:
+            return [Finding("folders", "fault", f"the node's folders cannot be read: {error.strerror}")]
 
     async def _ask_head(self, route: str, kind: Any, order: Order, timeout: float = ORDER_TIMEOUT) -> Any:
         context = self._context
@@ -97,7 +149,11 @@ class Routes:
                 answer.address, answer.port, "/v1/recheck", order, kind, timeout
             )
         if isinstance(answer, AskNodes):
-            return await self.stacks.gather(answer)
+            return await (
+                self.stacks.gather(answer) if route == "stacks" else history.gather(context, answer)
+            )
+        if isinstance(answer, Status):
+            return replace(answer, nodes=[self._with_refusal(node) for node in answer.nodes])
         if not isinstance(answer, AskHead):
             return answer
         if answer.head is None:
@@ -109,7 +165,16 @@ class Routes:
     async def _order(self, route: str, order: Order) -> Any:
         if self._context.snapshot.assignment and not order.passed_on:
             await self._context.until(lambda snapshot: snapshot.in_touch, HEAD_PATIENCE)
-        return await self._ask_head(route, Answer, order)
+        answer = await self._ask_head(route, Answer, order)
+        if not await self._context.until(lambda snapshot: not snapshot.decision_pending, DECISION_LIMIT):
+            warning = "too few voters answer to store that, so another head may not know of it"
+            return replace(answer, text=f"{answer.text}; {warning}")
+        return answer
+
+    def _with_refusal(self, node: NodeStatus) -> NodeStatus:
+        """Only the server has seen the calls of a node that is turned away before it can report."""
+        refusal = node.state in ("lost", "left") and self.server.refusal_of(node.address)
+        return replace(node, reason=_REFUSALS[refusal]) if refusal else node
 
     async def _wait(self, order: Order) -> Answer:
         context, deadline = self._context, time.monotonic() + order.seconds
@@ -129,7 +194,14 @@ class Routes:
             status: Status = await self._ask_head("status", Status, order, STATUS_TIMEOUT)
         except RaybootdError:
             status = self._own_status()
-        if context.me.relay and not order.remote and (endpoints := variables.ray_endpoints(context)):
+        encrypts = context.plan.settings.tls
+        if encrypts and order.remote:
+            return replace(status, dashboard_url=None)
+        if (
+            (context.me.relay or encrypts)
+            and not order.remote
+            and (endpoints := variables.ray_endpoints(context))
+        ):
             return replace(status, ray_address=endpoints[0], dashboard_url=endpoints[1])
         return status
 
@@ -170,4 +242,9 @@ class Routes:
             )
         env = variables.cluster_env(context, order.remote)
         env.pop("RAY_AUTH_TOKEN", None)  # it must not cross the network; the caller can derive it
-        return Answer(True, env=env)
+        if order.remote and context.plan.settings.tls:
+            # The caller must make its own certificate, and its own way to the dashboard.
+            env |= {"RAYBOOTD_TLS": "1"} | (
+                {tls_files.SWITCH: "1"} if tls_files.are_ours(context.ray_tls) else {}
+            )
+        return Answer(True, env=env, sealed=context.keyring.sealed if order.remote else ())

@@ -1,15 +1,14 @@
 """The checks of `doctor`, as a node starts. Ray waits for those of the hardware; the rest are said in passing."""
 
 import contextlib
-import os
 
 from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.context import Context
-from raybootd.config import secret
+from raybootd.agent.findings import own_findings
+from raybootd.config.plan import Plan
 from raybootd.core.events import HostChecked
 from raybootd.core.messages import Fault
-from raybootd.host import checks, gpus
-from raybootd.rayctl.surprises import surprises
+from raybootd.host import checks, gpus, limits
 
 
 async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | None) -> HostChecked:
@@ -17,8 +16,8 @@ async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | No
     plan, me, name = context.plan, context.me, context.snapshot.name
     if me.first_agent and not (plan.local_nodes and me.rank):
         with contextlib.suppress(OSError):
-            for finding in await context.disk.run(_limits, context):
-                if finding.level != "ok":
+            for finding in await context.disk.run(own_findings, context):
+                if finding.level != "ok" and not _is_harmless(finding, plan):
                     context.journal.say(f"{name}: {finding}", "warning")
     await hardware.start()
     exempt = plan.settings.dedicated_head and me.rank == 0
@@ -29,16 +28,7 @@ async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | No
     return HostChecked()
 
 
-def _limits(context: Context) -> list[checks.Finding]:
-    findings = [
-        checks.open_files(),
-        checks.processes(),
-        checks.shared_memory(),
-        checks.locked_memory(),
-        checks.disk("temp", context.folders.temp),
-        *surprises(context.plan, os.environ, context.folders.temp),
-    ]
-    if context.plan.settings.secret_file and (file := secret.named_file(context.plan.settings, os.environ)):
-        with contextlib.suppress(OSError):
-            findings.append(checks.secret_mode(file))
-    return findings
+def _is_harmless(finding: checks.Finding, plan: Plan) -> bool:
+    """`doctor` still names it, since the cluster may grow."""
+    nodes = max(plan.crowd, plan.maximum or 0)
+    return finding.check == "open files" and limits.raise_open_files() >= limits.open_files_needed(nodes)

@@ -4,11 +4,11 @@ import asyncio
 import socket
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import UseStore
-from raybootd.core.events import StoreUsed
+from raybootd.core.effects import ProveStore, UseStore
+from raybootd.core.events import StoreProved, StoreUsed
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
-from raybootd.rayctl.store import Store, Superseded, voters_of
+from raybootd.rayctl.store import STANDING, Store, Superseded, voters_of
 
 LIMIT = 60.0
 FENCE_PERIOD = 1.0
@@ -22,7 +22,22 @@ class HeadStore:
             plan.settings.head_store or "", plan.cluster, context.me.compatibility.ray, voters
         )
         self._lane = Lane(LIMIT)
-        self.handlers: Handlers = {UseStore: lambda effect: context.start(self._use(effect), "store")}
+        self._proof_lane = Lane()
+        self.handlers: Handlers = {
+            UseStore: lambda effect: context.start(self._use(effect), "store"),
+            ProveStore: self._prove,
+        }
+
+    async def _prove(self, effect: ProveStore) -> StoreProved:
+        try:
+            await self._proof_lane.run(
+                self._store.prove, STANDING if self._context.plan.mode == "serve" else None
+            )
+        except RaybootdError as error:
+            return StoreProved(str(error))
+        except OSError as error:
+            return StoreProved(f"cannot use the head store {self._store.root}: {error.strerror}")
+        return StoreProved()
 
     async def _use(self, effect: UseStore) -> StoreUsed | None:
         store, lane, session, epoch = self._store, self._lane, effect.session, effect.epoch

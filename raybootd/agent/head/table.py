@@ -7,6 +7,7 @@ from raybootd.core.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
 from raybootd.core.events import DemandRead, JobsListed, Noticed, TableSynced
 from raybootd.core.hostlist import join_port
 from raybootd.core.messages import Fault
+from raybootd.host.addresses import LOOPBACK
 from raybootd.rayctl import jobs_api
 from raybootd.rayctl.rpc import NoSuchMethod, RayError, Rpc
 
@@ -64,15 +65,18 @@ class Table:
         except RayError:
             return DemandRead([], [])  # the table's calls report a GCS that fails
 
+    def _dashboard(self, port: int) -> str:
+        context = self._context
+        return join_port(LOOPBACK if context.plan.settings.tls else context.snapshot.report.address, port)
+
     async def _list_jobs(self, effect: ListJobs) -> JobsListed:
-        dashboard = join_port(effect.session.address, effect.session.dashboard_port)
+        dashboard = self._dashboard(effect.session.dashboard_port)
         return JobsListed(await jobs_api.submitted(dashboard, self._context.keys.ray_token))
 
     async def _resume_jobs(self, effect: ResumeJobs) -> None:
         context = self._context
-        dashboard, agent = (
-            join_port(context.snapshot.report.address, p) for p in (effect.dashboard_port, effect.agent_port)
-        )
+        dashboard = self._dashboard(effect.dashboard_port)
+        agent = join_port(context.snapshot.report.address, effect.agent_port)
         for _ in range(RESUME_TRIES):
             if not context.snapshot.is_head or await jobs_api.resume_watch(
                 dashboard, agent, context.keys.ray_token

@@ -40,7 +40,11 @@ class Calls:
         call = context.directory.client.call(
             head.address, head.port, "/v1/join", join, JoinReply, join.hold + MARGIN
         )
-        return events.PollEnded(effect, await _result(call))
+        result = await _result(call)
+        # A Ray that runs cannot change its keys.
+        if isinstance(result, JoinReply) and result.assignment and not context.snapshot.report.node_id:
+            context.keyring.adopt(result.sealed)
+        return events.PollEnded(effect, result)
 
     async def _find(self, effect: effects.FindHead) -> events.HeadSought:
         directory = self._context.directory

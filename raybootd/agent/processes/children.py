@@ -137,7 +137,7 @@ class Children:
                 "--block",
             )
             env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
-            env |= consent.variables(os.getppid())
+            env |= consent.variables(os.getppid()) | context.ray_tls
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     def _env(self) -> dict[str, str]:

@@ -6,12 +6,14 @@ import contextlib
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.effects import FlushLogs
 from raybootd.core.events import LogsFlushed
-from raybootd.sidecars import log_job
+from raybootd.host.threads import Lane
+from raybootd.sidecars import log_job, trim
 
 FLUSH_LIMIT = 10.0
 # Once the destination has hung, until it answers again.
 HUNG_FLUSH_LIMIT = 2.0
 POLL = 0.02
+TRIM_PERIOD = 30.0
 
 
 class Logs:
@@ -21,9 +23,18 @@ class Logs:
         # A later flush serves for an earlier one too.
         self.handlers: Handlers = {FlushLogs: lambda effect: context.start(self._flush(effect), "flush")}
 
+    async def keep_within_bounds(self) -> None:
+        """With --log-dir the copier does this, since it knows what has been copied."""
+        folders, lane = self._context.folders, Lane(limit=None)
+        while not self._context.plan.settings.log_dir:
+            with contextlib.suppress(OSError):
+                await lane.run(lambda: trim.without_copies(folders.logs, log_job.sessions(folders.temp)))
+            await asyncio.sleep(TRIM_PERIOD)
+
     async def describe(self) -> None:
         context, folders = self._context, self._context.folders
-        job = log_job.Job(context.plan.cluster, context.snapshot.name, str(folders.logs), str(folders.temp))
+        places, standing = (str(folders.logs), str(folders.temp)), context.plan.mode == "serve"
+        job = log_job.Job(context.plan.cluster, context.snapshot.name, *places, standing=standing)
         with contextlib.suppress(OSError):
             await context.disk.run(self._files.describe, job)
 

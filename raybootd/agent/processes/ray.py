@@ -13,7 +13,8 @@ from raybootd.core.hostlist import join_port
 from raybootd.core.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, limits, ports
-from raybootd.rayctl import arguments, environment, handoff
+from raybootd.rayctl import arguments, environment, handoff, tls_files
+from raybootd.rayctl.dashboard_calls import FOR_THE_DASHBOARD
 from raybootd.rayctl.faults import Faults
 from raybootd.rayctl.rpc import RayError, Rpc
 
@@ -65,6 +66,14 @@ class Rays:
                 env["RAY_DASHBOARD_ADDRESS"] = f"http://{join_port(address, start.ports['--dashboard-port'])}"
             elif effect.gcs and endpoints:
                 env |= {"RAY_ADDRESS": join_port(*effect.gcs), "RAY_DASHBOARD_ADDRESS": endpoints[1]}
+            # The starter has waited since before this node may have been given other keys, or this address.
+            env |= environment.access(context.plan, context.keys.ray_token, loopback)
+            if tls_files.are_ours(context.ray_tls):
+                tls_files.write(context.folders.state, context.keys.authority, [address, *addresses.own()])
+            if context.plan.settings.tls and (port := context.me.early_port):
+                url = f"http://{addresses.LOOPBACK}:{port}"
+                env |= {"RAY_DASHBOARD_ADDRESS": url, "RAY_API_SERVER_ADDRESS": url}
+                env[FOR_THE_DASHBOARD] = f"{address} {port}"
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
             orders = handoff.Orders(
                 [*start.args, f"--temp-dir={temp}", *joins], env, loopback, effect.kind == "bare head"

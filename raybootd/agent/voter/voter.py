@@ -1,11 +1,13 @@
 """The vote file, and calls to the other voters."""
 
+import asyncio
+
 import msgspec
 from msgspec.structs import replace
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import CallVoter, StoreVote
-from raybootd.core.events import VoterReplied, VoteStored
+from raybootd.core.effects import AskFormerVoters, CallVoter, StoreVote
+from raybootd.core.events import FormerVotersAnswered, VoterReplied, VoteStored
 from raybootd.core.messages import FORMAT, VoterRecord, VoterReply, VoterRequest
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import write_whole
@@ -27,7 +29,11 @@ class Voter:
         # With no limit, so that the core hears of each write's end however late that is.
         self._lane = Lane(limit=None)
         self._under_way: dict[tuple[int, str], VoterRequest] = {}
-        self.handlers: Handlers = {StoreVote: self._store, CallVoter: self._call}
+        self.handlers: Handlers = {
+            StoreVote: self._store,
+            CallVoter: self._call,
+            AskFormerVoters: self._ask_former,
+        }
 
     async def read(self) -> VoterRecord:
         context, without_file = self._context, self._remembered or VoterRecord()
@@ -63,4 +69,12 @@ class Voter:
             reply = await self._context.directory.call(rank, "/v1/vote", request, VoterReply, CALL_TIMEOUT)
         except RaybootdError:
             return None
+        # A voter that has just started with a new secret must have Ray's keys before it can become head.
+        snapshot = self._context.snapshot
+        if reply.sealed and not (snapshot.assignment or snapshot.is_head):
+            self._context.keyring.adopt(reply.sealed)
         return VoterReplied(request, reply) if reply.rank == rank else None
+
+    async def _ask_former(self, effect: AskFormerVoters) -> FormerVotersAnswered:
+        asked = map(self._context.directory.ask_by_name, effect.names)
+        return FormerVotersAnswered(tuple(await asyncio.gather(*asked)))

@@ -61,7 +61,7 @@ class Command:
         self._output_until: float | None = None
         self._reading_log = False
         self.jobs = LeftJobs(state, self._memory)
-        self._demand, self.stall = demand, Stall(state, rendezvous.roster, demand)
+        self._demand, self.stall = demand, Stall(state, rendezvous.roster, demand, rendezvous.history)
 
     @property
     def begun(self) -> bool:
@@ -119,10 +119,11 @@ class Command:
             case StartCommand(attempt):
                 again = f", attempt {attempt}" if attempt else ""
                 state.say(f"{self._rendezvous.roster.progress()}; starting the command{again}")
+                state.record("attempt", None, f"attempt {attempt} of the command starts on {state.name}")
                 self._memory.formed = self._memory.verdict.spent = True
                 self._memory.command_ran_out_of_memory, self._output_until = False, None
                 self._memory.awaited_jobs, self.jobs = [], LeftJobs(state, self._memory)
-                self.stall = Stall(state, self._rendezvous.roster, self._demand)
+                self.stall = Stall(state, self._rendezvous.roster, self._demand, self._rendezvous.history)
             case SignalCommand(number, reason):
                 state.say(f"signalling the command: {reason}", "warning")
                 if number:
@@ -131,6 +132,7 @@ class Command:
                 if cause := self._memory.verdict.cause(state.now):
                     self._rendezvous.quarantines.attempt_failed(cause)
                 state.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
+                self._rendezvous.history.interrupted("retry", None, f"the command will run again: {reason}")
 
     def _keep_running(self) -> None:
         """The phase is saved before this effect, and the keeper starts a child of one name once. So no agent repeats it."""

@@ -38,3 +38,4 @@ class Demand:
             self.hopeless = self._seen
             if self.hopeless:
                 state.say(self.hopeless, "warning")
+                state.record("unplaceable", None, self.hopeless)

@@ -5,6 +5,7 @@ import math
 from raybootd.core.effects import Spawn
 from raybootd.core.head.command import Command
 from raybootd.core.head.demand import Demand
+from raybootd.core.head.history import History
 from raybootd.core.head.rendezvous import LIVE_PROGRESS, RETURN_LIMIT, Notice, Rendezvous
 from raybootd.core.head.table import Table
 from raybootd.core.messages import ClusterState, Fault
@@ -39,8 +40,14 @@ class Head:
             formed = saved.assignment is not None and saved.assignment.state != "forming"
             saved.head = HeadMemory(leadership.first_epoch, Verdict(), state.me.compatibility.ray, formed)
         self.memory = saved.head
-        self.rendezvous = Rendezvous(state, leadership.lead, self.memory)
+        self.history = History(state, working=adopted and self.memory.formed and self.memory.verdict.is_calm)
+        if not adopted:
+            self.history.interrupted(
+                "head", state.name, f"{state.name} is head, epoch {leadership.lead.epoch}"
+            )
+        self.rendezvous = Rendezvous(state, leadership.lead, self.memory, self.history)
         self.roster = self.rendezvous.roster
+        self.roster.obey(voter.election.record.decisions)
         inherits = state.config.store or (adopted and bool(rays.head.launch))
         self.table = Table(state, voter, self.rendezvous, inherits)
         self.demand = Demand(state)
@@ -83,6 +90,10 @@ class Head:
         elif rays.head_ports["--port"] != election.lead.gcs_port:
             self._voter.announce(rays.head_ports["--port"])
         self.table.follow(rays.session)
+        roster.profile = state.profile
+        roster.obey(election.record.decisions)
+        if not self.command:
+            state.passed(roster.forget_departed(state.now))
         election.serving = len(roster.ready)
         if rays.session and roster.whole():
             memory.verdict.whole(state.now)
@@ -115,14 +126,34 @@ class Head:
                 run, final = command.run.id, command.final
         # A worker needs the head's raylet in the table.
         is_open = bool(rays.session and rays.head.status.node_id and roster.seating)
+        cluster = self._cluster_state()
         notice = Notice(
-            leadership.lead, self._cluster_state(), rays.session, run, final, roll, memory.outcome, is_open
+            leadership.lead,
+            cluster,
+            rays.session,
+            run,
+            final,
+            roll,
+            memory.outcome,
+            is_open,
+            self._has_one_secret(),
         )
         self.rendezvous.publish(notice, progress)
+        runs = self.command is None or (self.command.run.phase == "running" and not self.stall)
+        self.history.follow(cluster, runs and cluster == "ready" and roster.whole(), progress, memory.outcome)
         if state.in_touch:
             state.progress = progress
         if state.config.on_missing:
             self._call_on_missing(state.config.on_missing)
+
+    def _has_one_secret(self) -> bool:
+        """Worked out only while some node has two, and once the members have found their way back."""
+        living = [member.report for member in self.roster.members.values() if not member.gone]
+        if not any(report.has_former_secret for report in living):
+            return False
+        ours = self._state.profile.get("secret")
+        all_back = self._state.passed(self._began + RETURN_LIMIT) and self.rendezvous.knows_everyone
+        return all_back and all(report.profile.get("secret") == ours for report in living)
 
     def _leave_bad_host(self) -> None:
         """Until another voter can take over, this node stays head and runs no tasks."""
@@ -134,7 +165,7 @@ class Head:
     def _cluster_state(self) -> ClusterState:
         if self.memory.outcome or self.memory.stop_signal:
             return "stopping"
-        if self.has_ready(self._state.config.minimum):
+        if self.has_ready(self.roster.needed):
             self.memory.formed = True
             return "ready"
         return "degraded" if self.memory.formed else "forming"
@@ -143,7 +174,7 @@ class Head:
         roster, rays = self.roster, self._rays
         own = roster.members.get(roster.head_rank)
         head_up = rays.session and rays.head.status.node_id and "dashboard" not in self._state.unready
-        own_settled = own and (own.ready or not own.seated or own.report.unready)
+        own_settled = own and (own.ready or not own.seated or own.drain or own.report.unready)
         return len(roster.ready) >= nodes and bool(head_up and own_settled)
 
     @property

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from raybootd.core.head import decisions
 from raybootd.core.head.head import Head
-from raybootd.core.hostlist import join_port
+from raybootd.core.hostlist import expand, join_port
 from raybootd.core.messages import Answer, ClusterState, Order, Outcome, Status, Target
 from raybootd.core.rays import Rays
 from raybootd.core.roster import Member
@@ -34,7 +35,7 @@ class AskNode(Struct, frozen=True):
 
 
 class AskNodes(Struct, frozen=True):
-    """The reply to `stacks`, which each node must read for itself."""
+    """The reply to `stacks` and `events`, which each node must read for itself."""
 
     agents: dict[str, tuple[str, int]]
     silent: dict[str, str]
@@ -50,6 +51,10 @@ class Orders:
     def take(self, route: str, order: Order) -> object:
         handler: Callable[[Order], object] = getattr(self, route)
         return handler(order)
+
+    def _record(self, command: str, order: Order, node: str | None = None) -> None:
+        line = " ".join(filter(None, ("raybootd", command, node)))
+        self._state.record("command", node, f"{order.user or 'someone'} ran `{line}`", user=order.user)
 
     def status(self, order: Order) -> Status:
         roster, notice = self._roster, self._head.rendezvous.notice
@@ -72,8 +77,8 @@ class Orders:
 
     def census(self, order: Order) -> Census:
         roster = self._roster
-        nodes = Counter("spare" if roster.role(m) == "spare" else m.state for m in roster.members.values())
-        nodes["missing"] = len(set(range(len(roster.limits.expected))) - roster.members.keys())
+        nodes = Counter("spare" if row.role == "spare" else row.state for row in roster.statuses())
+        nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
         head = self._head
         troubles = bool(head.stall), bool(head.demand.hopeless)
         return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles)
@@ -84,8 +89,11 @@ class Orders:
         agents = {m.name: (m.report.address, m.report.port) for m in members if not m.gone}
         return AskNodes(agents, {m.name: "does not answer" for m in members if m.lost})
 
+    def events(self, order: Order) -> AskNodes:
+        return self.stacks(order)
+
     def wait(self, order: Order) -> Answer:
-        nodes = self._state.config.minimum if order.nodes is None else order.nodes
+        nodes = self._roster.needed if order.nodes is None else order.nodes
         return Answer(
             self._head.has_ready(nodes) and not self._memory.outcome, self._head.rendezvous.progress
         )
@@ -113,13 +121,23 @@ class Orders:
                 }
             for kind, port in served.items():
                 # A lost agent stays listed, so that Prometheus shows it down.
-                if port and report.phase != "left" and (kind == "agent" or not member.gone):
-                    labels = {"cluster": self._state.config.cluster, "node": member.name, "component": kind}
-                    found.append(Target([join_port(report.address, port)], labels))
+                listed = kind == "agent" and report.phase != "left" and not member.drain
+                if port and (listed or not (member.gone or member.removed)):
+                    found.append(self._target(member.name, kind, report.address, port))
+        config = self._state.config
+        for rank, name in self._roster.absent().items():
+            if rank < config.peers and name not in self._roster.drained:
+                (peer,) = expand(name)
+                found.append(self._target(name, "agent", peer.host, peer.port or config.usual_port))
         return found
+
+    def _target(self, node: str, component: str, host: str, port: int) -> Target:
+        labels = {"cluster": self._state.config.cluster, "node": node, "component": component}
+        return Target([join_port(host, port)], labels)
 
     def stop(self, order: Order) -> Answer:
         memory = self._memory
+        self._record("stop", order)
         if self._head.command:
             memory.stop_signal = memory.stop_signal or signal.SIGTERM
         else:
@@ -127,15 +145,21 @@ class Orders:
         return Answer(True)
 
     def drain(self, order: Order) -> Answer:
-        member = self._member(order.node)
-        if member.rank == self._roster.head_rank and (self._head.command or not self._state.config.store):
+        name, member = self._host(order.node)
+        if member and member.rank == self._roster.head_rank and self._roster.limits.head_needs_seat:
             raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
-        self._roster.set_drain(member, True)
+        decisions.decide(self._voter, self._roster, name, drained=True)
+        self._record("drain", order, member.name if member else name)
+        if member is None or member.gone:
+            return Answer(True, f"{name} is away, and stays out of Ray when it comes")
         return Answer(True, f"{member.name} takes no new work, and leaves Ray once its work has ended")
 
     def undrain(self, order: Order) -> Answer | AskNode:
-        member = self._member(order.node)
-        self._roster.set_drain(member, False)
+        name, member = self._host(order.node)
+        decisions.decide(self._voter, self._roster, name)
+        self._record("undrain", order, member.name if member else name)
+        if member is None or member.gone:
+            return Answer(True, f"{name} is away, and joins Ray when it comes")
         if member.quarantine:
             return AskNode(member.report.address, member.report.port)
         late = (
@@ -144,6 +168,23 @@ class Orders:
             else ""
         )
         return Answer(True, f"{member.name} goes back into Ray{late}")
+
+    def remove(self, order: Order) -> Answer:
+        name, member = self._host(order.node)
+        if self._head.command:
+            raise RaybootdError("`remove` is for a standing cluster; under `run`, use `raybootd drain`")
+        if member and member.rank == self._roster.head_rank:
+            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
+        decisions.decide(self._voter, self._roster, name, removed=True)
+        self._record("remove", order, member.name if member else name)
+        text = f"{name} is removed" + (
+            ", and stops once its work has ended" if member and not member.gone else ""
+        )
+        if name in self._state.config.expected[: self._state.config.voters]:
+            text += (
+                "; it was a voter, so take it out of the peers and reload, or failover has one voter fewer"
+            )
+        return Answer(True, text)
 
     def handover(self, order: Order) -> Answer:
         state, election, voters = self._state, self._voter.election, self._state.config.voters
@@ -159,11 +200,27 @@ class Orders:
             return Answer(True, f"{target.name} is head already")
         if target and target.rank not in successors:
             why = "is not a voter" if target.rank >= voters else "cannot be head now"
-            raise RaybootdError(f"{target.name} {why}; only the first {voters} ranks can, unless drained")
+            because = f" ({target.report.remark})" if target.report.remark else ""
+            raise RaybootdError(
+                f"{target.name} {why}{because}; only the first {voters} ranks can, unless drained"
+            )
         if not successors or election.unconfirmed > 2:
             raise RaybootdError("too few of the other voters answer for the head to move")
+        self._record("handover", order, target.name if target else None)
         self._head.step_aside("asked to hand over", target.rank if target else successors[0])
         return Answer(False, f"{state.name} has stepped down")
+
+    def _host(self, word: str) -> tuple[str, Member | None]:
+        """Its lasting name. There is no member for a peer that has never come, or a host that was forgotten."""
+        roster, word = self._roster, word.strip()
+        away = roster.absent()
+        for name in (*away.values(), *roster.drained, *roster.removed):
+            if word.lower() == name.lower() and not roster.find(word):
+                return name, None
+        if word.isdecimal() and len(word) < 8 and int(word) in away:
+            return away[int(word)], None
+        member = self._member(word, may_be_gone=True)
+        return roster.lasting_name(member), member
 
     def _member(self, name: str, may_be_gone: bool = False) -> Member:
         member = self._roster.find(name)

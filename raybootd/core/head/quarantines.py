@@ -57,6 +57,7 @@ class Quarantines:
         if len(out) < nodes // 2 or (nodes == 1 and not member.report.node_id):
             out.add(member.rank)
             roster.order_out(member, finding)
+            self._state.record("quarantine", member.name, f"{member.name} is quarantined: {finding.reason}")
         elif finding.kind != REPEATED:
             if not any(other.spared == finding.kind for other in self._spared.values()):
                 self._state.say(f"{member.name} stays in Ray: {too_many(finding.kind)}", "warning")

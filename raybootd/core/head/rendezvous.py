@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from raybootd.core import roster as seats
 from raybootd.core.effects import CheckRival, Reply, Say
 from raybootd.core.events import RivalChecked
+from raybootd.core.head.history import History
 from raybootd.core.head.quarantines import Quarantines
 from raybootd.core.messages import Assignment, ClusterState, Fault, Join, JoinReply, Leader, Outcome, Session
 from raybootd.core.roster import Limits, Member, Roster
@@ -33,11 +34,13 @@ class Notice(Struct, frozen=True):
     outcome: Outcome | None = None
     # Workers can join Ray now.
     open: bool = False
+    # Every node has the head's secret.
+    one_secret: bool = False
 
 
 class Rendezvous:
-    def __init__(self, state: State, lead: Leader, memory: HeadMemory) -> None:
-        self._state, self.memory = state, memory
+    def __init__(self, state: State, lead: Leader, memory: HeadMemory, history: History) -> None:
+        self._state, self.memory, self.history = state, memory, history
         config = state.config
         limits = Limits(
             config.minimum,
@@ -46,9 +49,14 @@ class Rendezvous:
             config.silence_timeout,
             config.dedicated_head,
             head_needs_seat=config.mode == "run" or not config.store,
+            voters=config.voter_names,
         )
         self.roster = Roster(
-            limits, replace(state.me.compatibility, ray=memory.ray), lead.rank, state.me.hostname
+            limits,
+            replace(state.me.compatibility, ray=memory.ray),
+            lead.rank,
+            state.me.hostname,
+            state.profile,
         )
         self.roster.gathering = config.maximum is not None and len(config.expected) > config.maximum
         self.quarantines = Quarantines(state, self.roster, memory)
@@ -114,14 +122,19 @@ class Rendezvous:
 
     def _refuse(self, number: int, join: Join, refusal: str) -> None:
         if self.roster.refusals.get(join.report.hostname) != refusal:
+            if len(self.roster.refusals) > seats.MOST_DEPARTED:
+                del self.roster.refusals[next(iter(self.roster.refusals))]
             self.roster.refusals[join.report.hostname] = refusal
+            self._state.record("refusal", join.report.hostname, refusal)
             self._state.say(f"refused: {refusal}", "warning")
         self._state.do(Reply(number, JoinReply(refusal=refusal)))
 
     def _admit(self, number: int, join: Join, known: Member | None) -> bool:
         report = join.report
         news = known is None or known.report != report or known.lost or known.doubted
+        before = known.report if known else None
         member, effects = self.roster.report(report)
+        self.history.reported(member, before, join)
         member.reported_at = join.sent
         self.quarantines.reported(member)
         self.roster.poll_opened(member)
@@ -148,6 +161,8 @@ class Rendezvous:
     def _close(self, number: int, broken: bool) -> None:
         member, _ = self._held.pop(number)
         self._held_by_rank[member.rank].remove(number)
+        if not self._held_by_rank[member.rank]:
+            del self._held_by_rank[member.rank]
         self.roster.poll_closed(member, broken)
 
     def _answer_changed(self, rank: int) -> None:
@@ -175,9 +190,12 @@ class Rendezvous:
             run=notice.run,
             final=notice.final,
             roll=notice.roll,
-            outcome=notice.outcome,
+            outcome=Outcome(0, f"{member.name} was removed from the cluster")
+            if member.removed
+            else notice.outcome,
             quarantine=member.ordered_out,
             spared=member.spared,
+            secret_settled=notice.one_secret and member.report.has_former_secret,
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
         return JoinReply(assignment, f"{hash((assignment, live)):x}", self.progress)
@@ -199,6 +217,7 @@ class Rendezvous:
         state, verdict = self._state, self.memory.verdict
         fault = fault if fault.time else state.stamped(fault)
         verdict.note(fault, state.now)
+        self.history.fault(fault)
         first = verdict.fault is fault
         # Every voter reports the loss of the last head, which this one has said itself.
         news = fault.node != state.name and str(fault) != state.last_fault_said

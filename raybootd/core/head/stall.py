@@ -4,6 +4,7 @@ from raybootd.core import stacks
 from raybootd.core.effects import LookForMovement, SaveStacks, Say
 from raybootd.core.events import MovementSought
 from raybootd.core.head.demand import Demand
+from raybootd.core.head.history import History
 from raybootd.core.messages import Fault
 from raybootd.core.roster import Roster
 from raybootd.core.state import State
@@ -18,8 +19,8 @@ MOST_LINES = 60
 class Stall:
     """While the job works, only the node that moved last is asked, so the cost does not grow with the cluster."""
 
-    def __init__(self, state: State, roster: Roster, demand: Demand) -> None:
-        self._state, self._roster, self._demand = state, roster, demand
+    def __init__(self, state: State, roster: Roster, demand: Demand, history: History) -> None:
+        self._state, self._roster, self._demand, self._history = state, roster, demand, history
         # What has been said, until the job moves again.
         self.fault: Fault | None = None
         self.timed_out = False
@@ -87,5 +88,6 @@ class Stall:
         self.fault = state.stamped(
             Fault(node, "job", text, blame="command", lag=seconds, log=log, log_tail=tail)
         )
+        self._history.interrupted("stall", found.odd.nodes if found.odd else None, text, seconds)
         state.do(SaveStacks((text, *lines)))
         state.do(Say(text, "warning", "verdict", fault=self.fault))

@@ -8,7 +8,7 @@ from raybootd.core.events import MembersProbed, RayletReached, RayNode, TableSyn
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.messages import Fault, Report, Session
 from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
-from raybootd.core.roster import Member, Noted
+from raybootd.core.roster import Member, Noted, is_same_host
 from raybootd.core.silence import PROBE_PERIOD, Probe
 from raybootd.core.state import State
 from raybootd.core.vote import Voter
@@ -92,7 +92,8 @@ class Table:
         if synced.alive is None:
             rendezvous.unchecked |= {m.rank: m for m in members if m.alive != m.report.node_id}
         for member, node_id, alive in zip(members, sync.check, synced.alive or (), strict=False):
-            if member.report.node_id != node_id or member.dead == node_id:
+            forgotten = self._roster.members.get(member.rank) is not member
+            if forgotten or member.report.node_id != node_id or member.dead == node_id:
                 continue
             if not alive:
                 self._roster.table(member, node_id, alive=False)
@@ -117,13 +118,16 @@ class Table:
 
     def _inherit(self, nodes: tuple[RayNode, ...]) -> None:
         roster, leadership = self._roster, self._state.saved.leadership
+        by_id = {member.report.node_id: member for member in roster.members.values()}
         for found in nodes:
             # A node that was started by hand is not ours to judge, and GCS itself buries a former head.
             if not (label := found.labels.get(RANK_LABEL, "")).isdigit() or BARE_LABEL in found.labels:
                 continue
-            member = roster.members.get(rank := int(label))
+            rank, name = int(label), found.labels.get(NAME_LABEL, found.address)
+            member = by_id.get(found.id) or roster.members.get(rank)
+            if member and found.id not in by_id and not is_same_host(member, name, found.address):
+                member, rank = None, roster.free_rank()  # the peers have changed since that raylet started
             if member is None:
-                name = found.labels.get(NAME_LABEL, found.address)
                 in_ray = {"phase": "up", "node_id": found.id, "raylet_port": found.raylet_port}
                 report = Report(name, "", found.address, 0, roster.compatibility, rank, **in_ray)  # type: ignore[arg-type]
                 # The election has already waited out the silence of the last head.

@@ -1,0 +1,26 @@
+"""The checks of `doctor` that only this very node can make, since they depend on its user, limits and folders."""
+
+import contextlib
+import os
+
+from raybootd.agent.context import Context
+from raybootd.config import secret
+from raybootd.host import checks
+from raybootd.rayctl.surprises import surprises
+
+
+def own_findings(context: Context) -> list[checks.Finding]:
+    """It blocks."""
+    findings = [
+        checks.open_files(),
+        checks.processes(),
+        checks.shared_memory(),
+        checks.locked_memory(),
+        checks.disk("temp", context.folders.temp),
+        checks.disk("state", context.folders.state),
+        *surprises(context.plan, os.environ, context.folders.temp),
+    ]
+    if context.plan.settings.secret_file and (file := secret.named_file(context.plan.settings, os.environ)):
+        with contextlib.suppress(OSError):
+            findings.append(checks.secret_mode(file))
+    return findings

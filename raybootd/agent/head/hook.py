@@ -1,0 +1,77 @@
+"""`--on-event`: one call at a time and in order, so that a hook that is slow or fails costs only its own events."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections import deque
+
+import msgspec
+
+from raybootd.agent.context import HOOK_WORK, Context, Handlers
+from raybootd.core.effects import CallHook
+from raybootd.core.units import show_duration, show_exit
+from raybootd.host import history
+from raybootd.rayctl import environment
+
+LIMIT = 30.0
+MOST_WAITING = 1000
+COMPLAINT_GAP = 60.0
+_LAST_BYTES = 300
+
+
+class Hook:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # When it is full, the oldest event is dropped.
+        self._waiting: deque[history.Event] = deque(maxlen=MOST_WAITING)
+        self._running = False
+        self._complained_at = float("-inf")
+        self.handlers: Handlers = {CallHook: self._queue}
+
+    def _queue(self, effect: CallHook) -> None:
+        record = effect.record
+        self._waiting.append(
+            history.event(time.time(), record.kind, record.node, record.message, record.user)
+        )
+        if not self._running:
+            self._running = True
+            self._context.start(self._deliver(), HOOK_WORK)
+
+    async def _deliver(self) -> None:
+        while self._waiting:
+            try:
+                problem = await self._call(self._waiting.popleft())
+            except OSError as error:
+                problem = f"cannot start: {error.strerror}"
+            if problem and time.monotonic() > self._complained_at + COMPLAINT_GAP:
+                self._complained_at = time.monotonic()
+                self._context.journal.say(f"--on-event {problem}", "warning")
+        self._running = False
+
+    async def _call(self, event: history.Event) -> str:
+        """What went wrong, if anything did. Files in memory stand in for pipes, on which a hook could block."""
+        with (
+            os.fdopen(os.memfd_create("event"), "w+b") as given,
+            os.fdopen(os.memfd_create("said"), "w+b") as said,
+        ):
+            given.write(msgspec.json.encode(event) + b"\n")
+            given.seek(0)
+            child = await asyncio.create_subprocess_shell(
+                self._context.plan.settings.on_event or "",
+                env=environment.inherited(os.environ) | {"RAYBOOTD_CLUSTER": self._context.plan.cluster},
+                stdin=given,
+                stdout=said,
+                stderr=said,
+                start_new_session=True,
+            )
+            try:
+                status = await asyncio.wait_for(child.wait(), LIMIT)
+            except TimeoutError:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                return f"did not end within {show_duration(LIMIT)}, and was killed"
+            said.seek(max(0, said.seek(0, os.SEEK_END) - _LAST_BYTES))
+            last = said.read().decode(errors="replace").strip().splitlines()[-1:]
+            return ": ".join([show_exit(status), *last]) if status else ""

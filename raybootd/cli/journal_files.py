@@ -1,0 +1,43 @@
+"""Reading journals without an agent: those on this host, or their copies in --log-dir."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from raybootd import access
+from raybootd.cli.parser import Arguments
+from raybootd.errors import RaybootdError
+from raybootd.host.journals import PATTERN, Entry, entries
+
+# The entries of one life of one node, in order.
+Journal = list[Entry]
+
+
+def of_latest_cluster(args: Arguments) -> list[Journal]:
+    lives: dict[str, dict[Path, list[Journal]]] = {}
+    for cluster, life, data in _files(args):
+        if part := list(entries(data)):
+            lives.setdefault(cluster, {}).setdefault(life, []).append(part)
+    if not lives:
+        raise RaybootdError(
+            f"there is no journal {f'under {args.log_dir}' if args.log_dir else 'on this host; try --log-dir'}"
+        )
+    clusters = [[_joined(parts) for parts in cluster.values()] for cluster in lives.values()]
+    return max(clusters, key=lambda journals: max(journal[-1].time for journal in journals))
+
+
+def _joined(parts: list[Journal]) -> Journal:
+    return [entry for part in sorted(parts, key=lambda part: part[0].time) for entry in part]
+
+
+def _files(args: Arguments) -> Iterator[tuple[str, Path, bytes]]:
+    wanted = args.flags.get("cluster")
+    if not args.log_dir:
+        for node in access.local_nodes(args.flags, access.settings_of(args.flags)):
+            for file in node.glob(f"logs/*/{PATTERN}"):
+                yield node.parent.name, file.parent, file.read_bytes()
+        return
+    from raybootd.sidecars.destination import read_all
+
+    for path, data in read_all(args.log_dir, f"*/*/*/{PATTERN}") or read_all(args.log_dir, f"*/*/{PATTERN}"):
+        if wanted in (None, cluster := Path(path).parts[-4]):
+            yield cluster, Path(path).parent, data

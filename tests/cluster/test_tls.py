@@ -1,0 +1,121 @@
+"""--tls, judged by what a capture of the test hosts' own traffic holds."""
+
+import contextlib
+import json
+import signal
+
+import pytest
+
+from raybootd.config.secret import Keys
+from tests.conftest import need, need_store, open_net
+from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SECRET, SMALL, until
+
+TOKEN = Keys.derive(SECRET, "default").ray_token
+WORDS = {"token": TOKEN, "data": "the-users-own-data", "messages": '"incarnation"'}
+CLIENT = "import ray; ray.init('ray://{}:10001'); print(ray.get(ray.remote(lambda x: x).remote('the-users-own-data')))"
+
+
+@contextlib.contextmanager
+def capture(net):
+    """Fills the list with what was seen in the clear. Every packet between hosts passes the login host's bridge."""
+    file, seen = net.folder / "capture", []
+    tcpdump = net.login.start(
+        "tcpdump", "-Z", "root", "-i", "any", "-B", "65536", "-w", file, "net", "10.77.0.0/24"
+    )
+    tcpdump.says("listening on")
+    yield seen
+    tcpdump.signal(signal.SIGINT)
+    tcpdump.wait()
+    packets = file.read_bytes()
+    assert len(packets) > 1_000_000
+    seen += [name for name, word in WORDS.items() if word.encode() in packets]
+
+
+def test_without_it_the_capture_shows_the_token_the_data_and_the_messages(hosts):
+    need("tcpdump", root=True)
+    net = hosts(2)
+    with capture(net) as seen:
+        runs = net.everywhere("run", "--", "python", JOBS / "marked.py")
+        assert [run.wait() for run in runs] == [0, 0]
+    assert seen == list(WORDS)
+
+
+def test_a_run_is_encrypted_from_its_first_packet(hosts):
+    need("tcpdump", root=True)
+    net = hosts(2)
+    with capture(net) as seen:
+        runs = net.everywhere(
+            "run", "--tls", "--log-dir", net.folder / "logs", "--", "python", JOBS / "marked.py"
+        )
+        assert [run.wait() for run in runs] == [0, 0]
+    assert (seen, runs[0].out.splitlines()[-1]) == ([], "[true, true, true]")
+    assert not any(
+        b"PRIVATE KEY" in file.read_bytes() for file in (net.folder / "logs").rglob("*") if file.is_file()
+    )
+
+
+class TestAStandingCluster:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def net():
+        need("tcpdump", "openssl", "curl", root=True)
+        need_store()
+        with open_net(4) as net:
+            net.line = (
+                "--peers",
+                "node[0-2]",
+                "--head-store",
+                net.folder / "store",
+                "--silence-timeout",
+                "4s",
+                *SMALL,
+            )
+            net.agents = [host.start(RAYBOOTD, "serve", *net.line, "--tls") for host in net[:3]]
+            net[0].raybootd("wait")
+            yield net
+
+    def test_nothing_is_in_the_clear_from_inside_from_outside_or_through_a_failover(self, net):
+        outside = ("--peers", "node[0-2]")
+        with capture(net) as seen:
+            before = net[1].driver("counters.py", "make", "node1", "node2")
+            assert net[1].driver("marked.py") == [True] * 3
+            each = net.login.raybootd("each", *outside, "--", "echo", WORDS["data"])
+            assert each.stdout.count(WORDS["data"]) >= 3
+            client = net.login.raybootd("exec", *outside, "--", "python", "-c", CLIENT.format("10.77.0.10"))
+            assert WORDS["data"] in client.stdout
+            net.login.start(RAYBOOTD, "dashboard", *outside).says("http://127.0.0.1:8266")
+            assert net.login.get("/api/jobs/", "http://127.0.0.1:8266")[0] == 200
+            net.agents[2].signal(signal.SIGHUP)
+            net[0].power_off()
+            net.until_ready(asked=1, nodes=2, also=lambda status: status["head"] == "node1")
+            assert net[2].driver("counters.py", "call", *before) == {
+                n: [pid, 2] for n, (pid, _) in before.items()
+            }
+            until(lambda: WORDS["data"] in net.login.get("/api/jobs/", "http://127.0.0.1:8266")[1])
+        assert seen == []
+
+    def test_probes_and_metrics_stay_open_and_the_keys_private(self, net):
+        assert [
+            net.login.get(path, "http://node2:1280")[0] for path in ("/healthz", "/metrics", "/targets")
+        ] == [200] * 3
+        assert net[2].sh("stat -c %a /tmp/raybootd-0 $(find /tmp/raybootd-0 -name '*key.pem')").split() == [
+            "700",
+            "640",
+        ]
+
+    def test_a_peer_without_the_secret_gets_no_answer_from_gcs_and_finds_no_dashboard(self, net):
+        gcs = json.loads(net.login.raybootd("status", "--json", "--peers", "node1").stdout)["ray_address"]
+        shake = net.login.run("openssl", "s_client", "-tls1_2", "-alpn", "h2", "-connect", gcs, check=False)
+        assert (shake.returncode, "CN" in shake.stdout and "raybootd node" in shake.stdout) == (1, True)
+        assert net.login.run("curl", "-s", "http://node1:8265", check=False).returncode == 7
+
+    def test_a_node_without_it_is_refused_and_told_why(self, net):
+        node = net[3].start(RAYBOOTD, "serve", *net.line)
+        assert (node.wait(), "has --tls, but this node has not" in node.last_line) == (69, True)
+
+
+def test_a_node_with_it_is_refused_by_a_head_without(hosts):
+    net = hosts(2)
+    net.everywhere("serve", *NO_DASHBOARD, hosts=net[:1])
+    (node,) = net.everywhere("serve", "--tls", hosts=net[1:])
+    assert (node.wait(), "has no --tls, but this node has" in node.last_line) == (69, True)

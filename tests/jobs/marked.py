@@ -1,0 +1,40 @@
+"""Sends a marker between hosts: as an argument, in a large object, and in the logs of a job on another host."""
+
+import asyncio
+import json
+import os
+import time
+
+import ray
+from ray.job_submission import JobSubmissionClient
+from ray.util.state import list_nodes
+
+MARKER = "the-users-" + "own-data"
+
+ray.init(log_to_driver=False)
+others = [
+    {"raybootd/name": node["NodeName"], "raybootd/bare-head": "!true"}
+    for node in ray.nodes()
+    if node["Alive"]
+    and node["NodeName"] != os.uname().nodename
+    and "raybootd/bare-head" not in node["Labels"]
+]
+
+
+@ray.remote(num_cpus=0)
+def repeat(word):
+    return word * 100_000, len(list_nodes()) > 0
+
+
+async def follow(job):
+    return "".join([lines async for lines in jobs.tail_job_logs(job)])
+
+
+objects = ray.get([repeat.options(label_selector=where).remote(MARKER) for where in others])
+jobs = JobSubmissionClient()
+job = jobs.submit_job(entrypoint=f"echo {MARKER} from $(hostname)", entrypoint_label_selector=others[-1])
+while not jobs.get_job_status(job).is_terminal():
+    time.sleep(0.2)
+logs = [jobs.get_job_logs(job), asyncio.run(follow(job))]
+wanted = f"{MARKER} from {others[-1]['raybootd/name']}"
+print(json.dumps([objects == [(MARKER * 100_000, True)] * len(others), *(wanted in text for text in logs)]))

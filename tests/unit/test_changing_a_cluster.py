@@ -1,0 +1,184 @@
+"""What operators do to a standing cluster, in the simulation: new peers, drains and removals."""
+
+import random
+
+import pytest
+
+from raybootd.core.messages import Order
+from tests.simulation.faults import Faults
+from tests.simulation.stories import formed, heads, raylets, said
+from tests.simulation.world import Shape, World
+
+
+def ask(world, route, **order):
+    """The head's own answer."""
+    node = world.heads()[0].agent.node
+    return node._order(route, Order(**order))
+
+
+def states(world):
+    return {node.name: node.state for node in ask(world, "status").nodes}
+
+
+def cluster(peers, hosts, seed=0, store=True):
+    world = World(Shape(nodes=hosts, store=store), seed)
+    for host in world.hosts:
+        host.peers = peers
+    world.boot(*peers)
+    world.pass_time(5)
+    assert heads(world) == [peers[0]]
+    return world, Faults(world)
+
+
+def take(world, faults, rank, peers):
+    host = world.hosts[rank]
+    host.peers = peers
+    if host.up:
+        faults.reload(host)
+    else:
+        host.power_on()
+
+
+CHANGES = {
+    "a voter is replaced": ((0, 1, 2), (0, 1, 3)),
+    "three become two": ((0, 1, 2), (0, 1)),
+    "two become three": ((0, 1), (0, 1, 2)),
+    "the head goes, and all ranks shift": ((0, 1, 2, 3), (1, 2, 3)),
+    "a worker goes from the middle": ((0, 1, 2, 3, 4), (0, 1, 2, 4)),
+    "a new host comes first": ((0, 1, 2), (3, 0, 1, 2)),
+}
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("change", CHANGES)
+def test_new_peers_take_effect_in_any_order_of_reloads_and_cost_no_work(change, seed):
+    (before, after), dice = CHANGES[change], random.Random(seed)
+    world, faults = cluster(before, 5, seed)
+    kept = {rank: node for rank, node in raylets(world).items() if rank in after}
+    # A head that is no voter any more steps down, and that is no fault.
+    world.invariants.disturbed_until = float("inf")
+    world.invariants.faulted.update(world.hosts)
+    for rank in dice.sample(sorted({*before, *after}), len({*before, *after})):
+        take(world, faults, rank, after)
+        world.pass_time(dice.choice([0.0, 0.3, 2.0, 9.0]))
+        assert len(world.heads()) <= 1, world.story()
+    world.pass_time(20)
+    status = ask(world, "status")
+    ready = [(node.rank, node.name) for node in status.nodes if node.state == "ready"]
+    assert ready[: len(after)] == [(n, f"node{rank}") for n, rank in enumerate(after)], world.story()
+    assert (status.state, status.missing, status.failover_possible) == ("ready", [], len(after) >= 3)
+    assert raylets(world).items() >= kept.items()
+    if len(after) >= 3:
+        (head,) = world.heads()
+        faults.reboot(head, 1000)
+        world.pass_time(15)
+        assert heads(world) in ([rank] for rank in after[:3] if rank != head.rank), world.story()
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("change", ["a voter is replaced", "three become two", "two become three"])
+def test_the_old_and_the_new_voters_never_elect_a_head_each(change, seed):
+    """The invariants hold one head an epoch. Here the network is split while some have reloaded and no one is head."""
+    (before, after), dice = CHANGES[change], random.Random(seed)
+    world, faults = cluster(before, 4, seed)
+    everyone = sorted({*before, *after})
+    side = dice.sample(everyone, dice.randint(1, len(everyone) - 1))
+    faults.split(world.hosts[0], 80, side=set(side))
+    world.heads()[0].agent.node.voter.resign("the test says so", rest=False)
+    for rank in dice.sample(everyone, dice.randint(1, len(everyone))):
+        take(world, faults, rank, after)
+    assert not world.until(lambda: len(world.heads()) > 1, 75), world.story()
+
+
+def test_a_restart_with_new_peers_needs_none_of_the_former_voters():
+    world, faults = cluster((0, 1, 2), 3)
+    for host in world.hosts:
+        faults.reboot(host, 1000)
+    take(world, faults, 0, (0,))
+    world.pass_time(8)
+    assert states(world) == {"node0": "ready"}
+
+
+def test_a_node_whose_peers_differ_is_shown():
+    world, faults = cluster((0, 1, 2), 4)
+    take(world, faults, 2, (0, 1, 2, 3))
+    world.pass_time(3)
+    assert [node.differs for node in ask(world, "status").nodes] == [[], [], ["peers"]]
+
+
+def test_a_drain_outlasts_a_power_cut_of_every_host_and_degrades_nothing():
+    world, faults = formed(nodes=4, minimum=4, store=True)
+    faults.drain(world.hosts[0])
+    faults.drain(world.hosts[3])
+    world.pass_time(4)
+    for host in world.hosts:
+        faults.reboot(host, 1000 if host.rank == 3 else 2)
+    world.pass_time(25)
+    assert states(world) == {"node0": "drained", "node1": "ready", "node2": "ready", "node3": "drained"}
+    status = ask(world, "status")
+    assert (status.state, status.missing, status.head) == ("ready", [], "node1")
+    assert "node3" not in [target.labels["node"] for target in ask(world, "targets")]
+    assert "degraded" not in [record.kind for _, _, record in world.history]
+    world.order(1, "undrain", Order(node="node0"))
+    world.pass_time(4)
+    assert states(world)["node0"] == "ready"
+
+
+def test_a_removed_host_stops_stays_away_and_can_be_taken_back():
+    world, faults = formed(nodes=4, minimum=4)
+    world.invariants.stop_asked = True
+    world.invariants.may_lose_work.add(world.hosts[3])
+    world.order(1, "remove", Order(node="node3", user="ada"))
+    world.pass_time(5)
+    faults.reboot(world.hosts[0], 15)
+    world.pass_time(20)
+    world.hosts[3].power_on()
+    world.pass_time(5)
+    assert [(end.code, end.reason) for end in world.hosts[3].exits] == [
+        (0, "node3 was removed from the cluster")
+    ] * 2
+    status = ask(world, "status")
+    assert (status.state, status.missing, status.summary, len(status.nodes)) == ("ready", [], "3/3 nodes", 3)
+    assert "ada ran `raybootd remove node3`" in [record.message for _, _, record in world.history]
+    world.order(1, "undrain", Order(node="node3"))
+    world.pass_time(1)
+    world.hosts[3].power_on()
+    world.pass_time(5)
+    assert states(world)["node3"] == "ready"
+
+
+def test_a_peer_that_never_came_has_a_target_until_it_is_removed():
+    world = World(Shape(nodes=4, minimum=4))
+    world.boot(0, 1, 2)
+    world.pass_time(5)
+    assert ["node3:1280"] in [target.targets for target in ask(world, "targets")]
+    world.order(0, "remove", Order(node="NODE3"))
+    world.pass_time(1)
+    assert ask(world, "status").state == "ready"
+    assert "node3" not in [target.labels["node"] for target in ask(world, "targets")]
+
+
+def test_a_voter_that_cannot_use_the_store_is_no_successor():
+    world, _ = formed(store=True)
+    world.invariants.faulted.update(world.hosts)
+    for host in world.hosts[1:]:
+        host.store_problem = "cannot use the head store: Permission denied"
+    world.pass_time(8)
+    status = ask(world, "status")
+    assert (status.failover_possible, status.nodes[1].reason) == (False, world.hosts[1].store_problem)
+    assert said(world, "it cannot take over as head") == ["node1", "node2"]
+    world.hosts[2].store_problem = ""
+    world.pass_time(8)
+    assert ask(world, "status").failover_possible
+
+
+def test_hosts_that_are_not_listed_are_forgotten_once_they_have_gone():
+    world, faults = cluster((0, 1, 2), 4)
+    world.hosts[3].power_on()
+    world.pass_time(5)
+    faults.reboot(world.hosts[3], 10_000)
+    world.pass_time(600)
+    assert states(world)["node3"] == "lost"
+    roster = world.heads()[0].agent.node.head.roster
+    roster.forget_departed(world.now + 3600)
+    assert list(states(world)) == ["node0", "node1", "node2"]
