@@ -5,7 +5,7 @@ import sys
 import time
 
 from benchmarks.bring_up import RAY
-from benchmarks.report import medians, save
+from benchmarks.report import medians, save, spreads
 from tests.hosts import RAYBOOTD, Net
 
 IDLE = 30
@@ -22,14 +22,14 @@ print(json.dumps({{"percent of a core": (cpu() - before) / {IDLE} * 100,
     "resident MB": sum(m.rss for m in memory) / 2**20, "proportional MB": sum(m.pss for m in memory) / 2**20}}))
 """
 TIMES = """
-import json, statistics, subprocess, sys, time
+import json, subprocess, sys, time
 lines = json.loads(sys.argv[1])
 def once(line):
     began = time.perf_counter()
     subprocess.run(line, check=True, capture_output=True)
     return time.perf_counter() - began
 rounds = [{name: once(line) for name, line in lines.items()} for _ in range(9)]
-print(json.dumps({name: statistics.median(found[name] for found in rounds) for name in lines}))
+print(json.dumps(rounds))
 """
 
 
@@ -41,7 +41,7 @@ def main() -> None:
         cost = json.loads(host.run(sys.executable, "-c", COST, keeper.pid, host.pid("agent")).stdout)
         lines = {"python -c pass": [sys.executable, "-c", "pass"], "ray status": [RAY, "status"]}
         lines |= {"raybootd status": [RAYBOOTD, "status"], "raybootd --help": [RAYBOOTD, "--help"]}
-        seconds = json.loads(
+        rounds = json.loads(
             host.raybootd("exec", "--", sys.executable, "-c", TIMES, json.dumps(lines)).stdout
         )
     with Net(16) as net:
@@ -49,16 +49,17 @@ def main() -> None:
         assert {doctor.wait() for doctor in [host.start(RAYBOOTD, "doctor", *net.peers) for host in net]} == {
             0
         }
-        seconds["raybootd doctor on 16 hosts"] = time.monotonic() - began
-    ratios = {
-        f"{name} / python -c pass": seconds[name] / seconds["python -c pass"]
-        for name in ("raybootd status", "raybootd --help")
-    }
-    ratios["ray status / raybootd status"] = seconds["ray status"] / seconds["raybootd status"]
-    save(
-        "at_rest",
-        {"keeper and agent": medians([cost]), "seconds": medians([seconds]), "ratios": medians([ratios])},
+        doctor = round(time.monotonic() - began, 1)
+    pairs = [
+        ("raybootd status", "python -c pass"),
+        ("raybootd --help", "python -c pass"),
+        ("ray status", "raybootd status"),
+    ]
+    ratios = spreads(
+        [{f"{one} / {other}": found[one] / found[other] for one, other in pairs} for found in rounds]
     )
+    figures = {"keeper and agent": medians([cost]), "seconds": spreads(rounds), "ratios": ratios}
+    save("at_rest", figures | {"seconds for raybootd doctor on 16 hosts": doctor})
 
 
 if __name__ == "__main__":

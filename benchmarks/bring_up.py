@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.report import medians, save
+from benchmarks.report import ratios, save, spreads
 from tests.hosts import RAYBOOTD, Net
 
 HOSTS = 4
@@ -29,8 +29,9 @@ def with_raybootd(net: Net, *options: object) -> list:
     return [host.start(RAYBOOTD, "run", *net.peers, *options, "--", *TIMED_JOB) for host in net]
 
 
-def with_log_dir(net: Net) -> list:
-    return with_raybootd(net, "--log-dir", net.folder / "logs")
+def floor(net: Net) -> list:
+    """GCS and the raylets with their own agents, and nothing that Ray can do without."""
+    return with_raybootd(net, "--head-args", "--include-dashboard=false --no-monitor")
 
 
 def by_hand(net: Net) -> list:
@@ -72,27 +73,22 @@ def measure(way) -> dict[str, float]:
     }
 
 
-def main(rounds: int) -> None:
-    ways = {
-        "raybootd": with_raybootd,
-        "by hand": by_hand,
-        "symmetric-run": symmetric_run,
-        "raybootd --log-dir": with_log_dir,
-    }
+def main(rounds: int = 7) -> None:
+    ways = {"raybootd": with_raybootd, "by hand": by_hand, "floor": floor, "symmetric-run": symmetric_run}
     found = {name: [] for name in ways}
     for _ in range(rounds):
-        for name, way in ways.items():
-            found[name].append(measure(way))
-            print(name, found[name][-1], file=sys.stderr)
-    seconds = {name: medians(results) for name, results in found.items()}
-    seconds["by hand"] = {"work done": seconds["by hand"]["work done"]}
-    ratios = {
-        "work done, raybootd / by hand": seconds["raybootd"]["work done"] / seconds["by hand"]["work done"],
-        "all exited, symmetric-run / raybootd": seconds["symmetric-run"]["all exited"]
-        / seconds["raybootd"]["all exited"],
-    }
-    save("bring_up", {"rounds": rounds, "seconds": seconds, "ratios": medians([ratios])})
+        for name, results in found.items():
+            results.append(measure(ways[name]))
+            print(name, results[-1], file=sys.stderr)
+    # By hand, nothing is stopped.
+    found["by hand"] = [{"work done": one["work done"]} for one in found["by hand"]]
+    pairs = [("raybootd", other) for other in list(found)[1:]] + [("floor", "by hand")]
+    compared = {f"{one} / {other}": ratios(found[one], found[other]) for one, other in pairs}
+    save(
+        "bring_up",
+        {"seconds": {name: spreads(results) for name, results in found.items()}, "ratios": compared},
+    )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(*map(int, sys.argv[1:]))

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 
-from benchmarks.report import medians, save
+from benchmarks.report import save, spreads
 from tests.hosts import RAYBOOTD, Net
 
 # Prints the end of each pause of GCS, as a driver on another host sees it.
@@ -78,17 +78,10 @@ def one_round() -> tuple[dict[str, float], dict[str, float]]:
     return seconds, ratios
 
 
-def main(rounds: int) -> None:
+def main(rounds: int = 7) -> None:
     seconds, ratios = zip(*(one_round() for _ in range(rounds)), strict=True)
-    save(
-        "failover",
-        {
-            "rounds": rounds,
-            "seconds until GCS answers": medians(seconds),
-            "rate, relay / direct": medians(ratios),
-        },
-    )
+    save("failover", {"seconds until GCS answers": spreads(seconds), "rate, relay / direct": spreads(ratios)})
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(*map(int, sys.argv[1:]))

@@ -86,7 +86,9 @@ async def main(first: int, count: int, folder: Path, flags: list[str]) -> None:
     port, compatibility = server.sockets[0].getsockname()[1], environment.compatibility(plan)
     settings, members = config.for_the_core(plan, "member", port, folder), []
     for rank in range(first, first + count):
-        me = Identity(f"member{rank:05}", f"member-{rank}", time.monotonic(), rank, port, compatibility)
+        me = Identity(
+            f"member{rank:05}", f"member-{rank}-{os.getpid()}", time.monotonic(), rank, port, compatibility
+        )
         members.append(Member(plan, me, settings, address))
     print("prepared", flush=True)
     await asyncio.to_thread(sys.stdin.readline)

@@ -4,7 +4,7 @@ import sys
 import time
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
-from benchmarks.report import medians, save
+from benchmarks.report import ratios, save, spreads
 from tests.hosts import RAYBOOTD, Net
 
 SEAT = """--resources={"seat":1}"""
@@ -54,18 +54,17 @@ def measure(way, fault: str) -> float:
         return float(watcher.out.split("MOVED")[1].split()[0]) - began
 
 
-def main(rounds: int) -> None:
-    ways = {"raybootd": with_raybootd, "plain Ray": plain_ray}
-    seconds = {
-        fault: medians([{name: measure(way, fault) for name, way in ways.items()} for _ in range(rounds)])
-        for fault in ("raylet killed", "power-off")
-    }
-    ratios = {
-        f"{fault}, plain Ray / raybootd": found["plain Ray"] / found["raybootd"]
-        for fault, found in seconds.items()
-    }
-    save("recovery", {"rounds": rounds, "seconds": seconds, "ratios": medians([ratios])})
+def main(rounds: int = 7) -> None:
+    ours, theirs = [{} for _ in range(rounds)], [{} for _ in range(rounds)]
+    for number in range(rounds):
+        for fault in ("raylet killed", "power-off"):
+            ours[number][fault], theirs[number][fault] = (
+                measure(with_raybootd, fault),
+                measure(plain_ray, fault),
+            )
+    seconds = {"raybootd": spreads(ours), "plain Ray": spreads(theirs)}
+    save("recovery", {"seconds": seconds, "plain Ray / raybootd": ratios(theirs, ours)})
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 3)
+    main(*map(int, sys.argv[1:]))

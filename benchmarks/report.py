@@ -16,7 +16,18 @@ def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
 
 def spread(values: list[float]) -> dict[str, float]:
     figures = {"least": min(values), "median": statistics.median(values), "most": max(values)}
-    return {"rounds": len(values)} | {name: round(value, 2) for name, value in figures.items()}
+    return {"rounds": len(values)} | {name: float(f"{value:.3g}") for name, value in figures.items()}
+
+
+def spreads(rounds) -> dict[str, dict[str, float]]:
+    return {key: spread([found[key] for found in rounds]) for key in rounds[0]}
+
+
+def ratios(ours, theirs) -> dict[str, dict[str, float]]:
+    """Each round of one contender against the same round of the other."""
+    return spreads(
+        [{key: a[key] / b[key] for key in a.keys() & b.keys()} for a, b in zip(ours, theirs, strict=True)]
+    )
 
 
 def save(name: str, figures: dict) -> None:

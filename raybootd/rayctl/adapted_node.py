@@ -3,6 +3,7 @@
 - Every exit of a process is reported, also the ones that `ray start --block` overlooks.
 - A process that Ray can live without is started again, where Ray would end the whole node.
 - The raylet waits neither for the dashboard nor for its own agents.
+- Under `run`, the dashboard, the autoscaler and the Ray Client server start once the host has a core to spare.
 
 `internals` lists each private name that is used here, and the starter checks that list before it imports this.
 """
@@ -28,6 +29,9 @@ from raybootd.rayctl.handoff import Exit
 
 POLL = 0.1
 REGISTRATION_TIMEOUT = 120
+# The longest that they wait for that core, and for how many looks in a row it must be free.
+SPARE_CORE_WAIT = 8.0
+SPARE_CORE_LOOKS = 3
 
 
 def install(folder: Path, temp: Path, orders: handoff.Orders, limits: list[str]) -> None:
@@ -37,6 +41,7 @@ def install(folder: Path, temp: Path, orders: handoff.Orders, limits: list[str])
         orders.bare,
         limits,
     )
+    AdaptedNode.postpones = orders.command_first
     ray_node.Node = AdaptedNode
     if orders.bare:
         _hide_raylet(folder / "ray-bare-head")
@@ -63,6 +68,7 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
     temp: Path
     bare: bool
     limits: list[str]
+    postpones: bool
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self._progress = handoff.Progress(limits=self.limits)
@@ -73,18 +79,31 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
         self._reported: set[int] = set()
         self._agent_file: Path | None = None
         self._dashboard_tried = False
+        self._postponed: list[str] = []
         super().__init__(*args, **options)
         self._progress.node_id = self.node_id
         if self._dashboard_options is None:
             self._dashboard_tried = True
         else:
-            self._dashboard_wanted.set()
+            self._postponed.append(DASHBOARD)
             # It never ends: the kernel kills Ray's processes when the thread that started them does.
             threading.Thread(target=self._start_dashboards, daemon=True).start()
         self._watch()
 
     def start_api_server(self, **options: Any) -> None:
         self._dashboard_options = options
+
+    def start_monitor(self) -> None:
+        if self.postpones:
+            self._postponed.append("monitor")
+        else:
+            super().start_monitor()
+
+    def start_ray_client_server(self) -> None:
+        if self.postpones:
+            self._postponed.append("ray_client_server")
+        else:
+            super().start_ray_client_server()
 
     def start_ray_processes(self) -> None:
         logs.open_to_drivers(self.get_logs_dir_path())
@@ -142,8 +161,13 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 
     def _watch(self) -> None:
         """Takes the place of the loop of `--block`. Whether the node ends is for the agent to say."""
-        written = None
+        written, deadline, free_looks = None, time.monotonic() + SPARE_CORE_WAIT, 0
         while True:
+            if self._postponed:
+                free_looks = free_looks + 1 if _has_spare_core() else 0
+                if not self.postpones or free_looks >= SPARE_CORE_LOOKS or time.monotonic() > deadline:
+                    self._due |= dict.fromkeys(self._postponed, 0.0)
+                    self._postponed, self.postpones = [], False
             for name, infos in list(self.all_processes.items()):
                 process = infos[0].process
                 if process.poll() is not None and process.pid not in self._reported:
@@ -172,7 +196,8 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
     def _start_again(self, name: str) -> None:
         self.all_processes.pop(name, None)
         if name == DASHBOARD:
-            _kill_dashboard_modules()
+            if self._dashboard_tried:
+                _kill_dashboard_modules()
             self._dashboard_wanted.set()
         elif name == GCS:
             client, self._gcs_client, self._gcs_address = self._gcs_client, None, None  # type: ignore[has-type]
@@ -192,6 +217,12 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
         except OSError:
             return False  # a full disk is no reason to end Ray
         return True
+
+
+def _has_spare_core() -> bool:
+    """The count of threads that can run includes this one."""
+    runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+    return runnable <= (os.cpu_count() or 1)
 
 
 def _kill_dashboard_modules() -> None:

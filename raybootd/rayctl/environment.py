@@ -44,8 +44,9 @@ def compatibility(plan: Plan) -> Compatibility:
         bool(s.head_store),
         ray_version(),
         platform.python_version(),
-        *lease,
-        tls=s.tls,
+        retries,
+        silence,
+        s.tls,
     )
 
 

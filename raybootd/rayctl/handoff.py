@@ -17,6 +17,8 @@ class Orders(Struct, frozen=True):
     # GCS has a store, and a worker on the same host takes the drivers.
     bare: bool
     format: int = FORMAT
+    # A command waits for this Ray, and comes before what it may never need.
+    command_first: bool = False
 
 
 class Exit(Struct, frozen=True):

@@ -153,12 +153,8 @@ def test_retire_a_voter(net):
 
 def test_the_history_has_it_all_and_the_hook_heard_it(net):
     assert "where the time went" in follow(net, "See what happened")
-    told = [
-        json.loads(line)
-        for line in net[1]
-        .raybootd("events", "--json", "--log-dir", "/shared/raybootd/logs")
-        .stdout.splitlines()
-    ]
+    lines = net[1].raybootd("events", "--json", "--log-dir", "/shared/raybootd/logs").stdout.splitlines()
+    told = [json.loads(line) for line in lines]
     commands = [event["message"] for event in told if event["kind"] == "command"]
     assert commands == [
         f"root ran `raybootd {line}`" for line in ("handover node2", "drain node0", "remove node0")

@@ -315,6 +315,7 @@ class Agent:
         ports = {"--node-manager-port": starter.raylet_port, "--metrics-export-port": 1}
         if effect.kind != "worker":
             ports |= {"--port": GCS_PORT, "--dashboard-port": 8265, "--dashboard-agent-listen-port": 2}
+            ports |= {"AUTOSCALER_METRIC_PORT": 3, "DASHBOARD_METRIC_PORT": 4}
         self.later(0.01, events.RayLaunched(effect.name, ports))
 
     def watch_ray(self, effect):

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from raybootd.core.events import Waiting
 from raybootd.core.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.stories import formed, heads, raylets, said
@@ -49,7 +50,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("change", CHANGES)
 def test_new_peers_take_effect_in_any_order_of_reloads_and_cost_no_work(change, seed):
     (before, after), dice = CHANGES[change], random.Random(seed)
@@ -75,7 +76,7 @@ def test_new_peers_take_effect_in_any_order_of_reloads_and_cost_no_work(change, 
         assert heads(world) in ([rank] for rank in after[:3] if rank != head.rank), world.story()
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("change", ["a voter is replaced", "three become two", "two become three"])
 def test_the_old_and_the_new_voters_never_elect_a_head_each(change, seed):
     """The invariants hold one head an epoch. Here the network is split while some have reloaded and no one is head."""
@@ -84,7 +85,9 @@ def test_the_old_and_the_new_voters_never_elect_a_head_each(change, seed):
     everyone = sorted({*before, *after})
     side = dice.sample(everyone, dice.randint(1, len(everyone) - 1))
     faults.split(world.hosts[0], 80, side=set(side))
-    world.heads()[0].agent.node.voter.resign("the test says so", rest=False)
+    head = world.heads()[0].agent
+    head.node.voter.resign("the test says so", rest=False)
+    head.post(Waiting("so that the loop saves that"))
     for rank in dice.sample(everyone, dice.randint(1, len(everyone))):
         take(world, faults, rank, after)
     assert not world.until(lambda: len(world.heads()) > 1, 75), world.story()

@@ -75,9 +75,9 @@ class Rays:
                 env |= {"RAY_DASHBOARD_ADDRESS": url, "RAY_API_SERVER_ADDRESS": url}
                 env[FOR_THE_DASHBOARD] = f"{address} {port}"
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
-            orders = handoff.Orders(
-                [*start.args, f"--temp-dir={temp}", *joins], env, loopback, effect.kind == "bare head"
-            )
+            args, bare = [*start.args, f"--temp-dir={temp}", *joins], effect.kind == "bare head"
+            first = context.plan.mode == "run" and effect.kind == "head"
+            orders = handoff.Orders(args, env, loopback, bare, command_first=first)
             handoff.write(context.folders.state / effect.name, orders)
             return start
 
