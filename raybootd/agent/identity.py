@@ -142,7 +142,8 @@ class Listeners:
         may_run_command = plan.mode == "run" and rank is not None and rank < plan.voters
         early = may_run_command and not plan.settings.head_store
         if (early or plan.settings.tls) and not port and arguments.has_dashboard(plan):
-            self.early_port = self._choose(RELAY_PORTS[1], addresses.LOOPBACK)
+            free = (choice for choice in RELAY_PORTS[1] if choice not in self._open)
+            self.early_port = self._choose(free, addresses.LOOPBACK)
 
     def _choose(self, choices: Iterable[int], address: str) -> int:
         sock = ports.listen(choices, address)
