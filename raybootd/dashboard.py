@@ -36,17 +36,17 @@ class Forwarder:
 
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Whoever uses the dashboard can run code on every node, and loopback is open to all of this host's users."""
-        if self._signs_in and _owner(writer) not in (0, os.getuid()):
-            tunnel.refuse(
-                writer, "403 Forbidden", "only the user who started `raybootd dashboard` may use it"
-            )
-            writer.close()
-        else:
-            await tunnel.forward((reader, writer), self._dial, PATIENCE)
+
+        async def dial(request: bytes) -> tuple[tunnel.Stream, bytes]:
+            if self._signs_in:
+                if _owner(writer) not in (0, os.getuid()):
+                    raise tunnel.Forbidden("only the user who started `raybootd dashboard` may use it")
+                _check_origin(request)
+            return await self._dial(request)
+
+        await tunnel.forward((reader, writer), dial, PATIENCE)
 
     async def _dial(self, request: bytes) -> tuple[tunnel.Stream, bytes]:
-        if self._signs_in:
-            _check_origin(request)
         async with self._asking:
             if time.monotonic() > self._asked_at + ADDRESS_KEPT:
                 self._answer = await asyncio.to_thread(self._cluster.ask, "env", Answer)

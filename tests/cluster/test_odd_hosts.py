@@ -82,7 +82,9 @@ def test_rays_tls_settings_are_passed_on(hosts, store):
     )
     options = ("--head-store", net.folder / "store") if store else ()
     runs = net.everywhere("run", *options, *NO_DASHBOARD, "--", "sh", "-c", job, env=env)
-    assert ([run.wait() for run in runs], runs[0].out) == ([0, 0], '1\n["node0", "node1"]\n')
+    assert [run.wait() for run in runs] == [0, 0]
+    # With a store, the head is a second node on its host.
+    assert runs[0].out == f"1\n{json.dumps(['node0'] * (1 + store) + ['node1'])}\n"
 
 
 def test_names_that_resolve_late_or_anew_and_rank_order_that_is_not_the_names(hosts):

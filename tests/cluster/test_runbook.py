@@ -77,9 +77,7 @@ def test_install(net):
     assert "another voter could take over" in report
     assert "/var/lib/raybootd" in report
     (net.folder / "shared" / "app.py").write_text(APP)
-    start = (
-        "serve start --proxy-location EveryNode; serve run --non-blocking --working-dir /shared/code app:app"
-    )
+    start = "cd /shared/code; serve run --non-blocking --working-dir . app:app"
     net[1].sh("mkdir /shared/code; mv /shared/app.py /shared/code")
     net[1].raybootd("exec", "--", "sh", "-c", start)
     until(lambda: net[1].get("/", "http://127.0.0.1:8000")[1] == "hello")

@@ -1,6 +1,7 @@
 """The head's calls to its own Ray."""
 
 import asyncio
+import itertools
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
@@ -31,12 +32,13 @@ class Table:
         nodes, errors = None, {}
         try:
             nodes = await gcs.living_nodes() if effect.list_nodes else None
+            # GCS never answers a call to unregister a node that it has buried already, or has never had.
+            ids = tuple(effect.unregister)
+            living = list(itertools.compress(ids, await gcs.alive(ids))) if ids else []
             results = await asyncio.gather(
-                *(self._unregister(gcs, *item) for item in effect.unregister.items())
+                *(self._unregister(gcs, one, effect.unregister[one]) for one in living)
             )
-            errors = {
-                node_id: error for node_id, error in zip(effect.unregister, results, strict=True) if error
-            }
+            errors = {node_id: error for node_id, error in zip(living, results, strict=True) if error}
             alive = await gcs.alive(effect.check) if effect.check else ()
         except RayError as error:
             return TableSynced(effect, nodes, error=str(error))
