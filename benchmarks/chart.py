@@ -1,4 +1,4 @@
-"""Draws docs/benchmarks.svg from the saved results: `python -m benchmarks.chart`."""
+"""Draws docs/goodput.svg from the saved result: `python -m benchmarks.chart`."""
 
 import json
 from pathlib import Path
@@ -8,49 +8,36 @@ from matplotlib.figure import Figure
 
 from benchmarks.report import RESULTS
 
-OURS, OTHERS = "#0072b2", "#b0b0b0"
+COLOURS = {"raybootd": "#0072b2", "Ray, tuned": "#808080", "Ray, defaults": "#c8c8c8"}
 
 
-def bars(axes, title: str, values: dict[str, float], ours) -> None:
-    drawn = axes.barh(
-        list(values), list(values.values()), color=[OURS if ours(name) else OTHERS for name in values]
-    )
-    axes.bar_label(drawn, fmt="%.1f s", padding=3)
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-    axes.invert_yaxis()
-    axes.margins(x=0.2)
-    axes.xaxis.set_visible(False)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+def label(found: dict) -> str:
+    people, rounds = found["needed a person"], found["rounds"]
+    if people == rounds:
+        return "needs a person"
+    return f"{found['median']:.0f} s" + (f"; a person in {people} of {rounds}" if people else "")
 
 
 def main() -> None:
-    up, recovery, scale = (
-        json.loads((RESULTS / f"{name}.json").read_text()) for name in ("bring_up", "recovery", "scale")
-    )
+    seconds = json.loads((RESULTS / "goodput.json").read_text())["seconds lost"]
+    faults = sorted(seconds["raybootd"], key=lambda fault: seconds["raybootd"][fault]["median"])
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raybootd"})
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
-    (first, second), (third, fourth) = figure.subplots(2, 2)
-    for axes, key, title in [
-        (first, "work done", "a task done on each"),
-        (second, "all exited", "all exited"),
-    ]:
-        values = {
-            way: found[key] for way, found in up["seconds"].items() if key in found and "--log-dir" not in way
-        }
-        bars(axes, f"Four hosts: launch to {title}", values, lambda name: "raybootd" in name)
-    values = {
-        f"{fault}, {way}": seconds
-        for fault, found in recovery["seconds"].items()
-        for way, seconds in found.items()
-    }
-    bars(third, "A fault to its actor answering elsewhere", values, lambda name: "raybootd" in name)
-    values = {
-        f"{int(size):,} members": found["seconds from the head being up to all placed"]
-        for size, found in scale["members"].items()
-    }
-    bars(fourth, "Head up to all placed (without their Ray)", values, bool)
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for offset, (name, colour) in enumerate(COLOURS.items()):
+        found = [seconds[name][fault] for fault in faults]
+        places = [row + (offset - 1) * 0.28 for row in range(len(faults))]
+        bars = axes.barh(places, [one["median"] for one in found], 0.26, color=colour, label=name)
+        axes.bar_label(bars, [label(one) for one in found], padding=3, fontsize=8)
+    axes.set_yticks(range(len(faults)), faults)
+    axes.set_title("Training time lost to one fault (less is better)", loc="left", fontweight="bold")
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    axes.xaxis.set_visible(False)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(
-        Path(__file__).parent.parent / "docs" / "benchmarks.svg", metadata={"Date": None, "Creator": None}
+        Path(__file__).parent.parent / "docs" / "goodput.svg", metadata={"Date": None, "Creator": None}
     )
 
 

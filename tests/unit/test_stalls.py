@@ -139,3 +139,12 @@ def test_a_timeout_moves_the_next_attempt_to_the_spare_and_the_last_ends_all():
     assert all(
         code == 69 and line.startswith("node2: nothing has moved for 30s") for code, line in exits(world)
     )
+
+
+def test_a_fault_that_the_job_has_outlived_is_not_blamed_for_its_hang():
+    world, faults = formed(mode="run", command_seconds=400, stall_timeout=30, command_is_fragile=False)
+    faults.kill_raylet(world.hosts[2])
+    world.pass_time(60)
+    hang(world)
+    world.pass_time(60)
+    assert all(line.startswith("node1: nothing has moved") for _, line in exits(world))

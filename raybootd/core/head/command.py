@@ -11,7 +11,7 @@ from raybootd.core.head.demand import Demand
 from raybootd.core.head.jobs import LeftJobs
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.head.stall import Stall
-from raybootd.core.messages import Outcome
+from raybootd.core.messages import Fault, Outcome
 from raybootd.core.rays import Rays
 from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
 from raybootd.core.state import State
@@ -129,7 +129,7 @@ class Command:
                 if number:
                     state.do(Signal(NAME, number))
             case Retry(reason):
-                if cause := self._memory.verdict.cause(state.now):
+                if cause := self._earlier_fault():
                     self._rendezvous.quarantines.attempt_failed(cause)
                 state.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
                 self._rendezvous.history.interrupted("retry", None, f"the command will run again: {reason}")
@@ -221,9 +221,15 @@ class Command:
             roll_answered=run.phase == "roll call"
             and self._rendezvous.knows_everyone
             and all(m.gone or m.report.roll == run.roll for m in roster.members.values() if m.seated),
-            cause=memory.verdict.cause(state.now) or hung,
+            cause=self._earlier_fault() or hung,
             hung=hung,
         )
+
+    def _earlier_fault(self) -> Fault | None:
+        """A fault that the job has outlived does not explain a later hang."""
+        verdict = self._memory.verdict
+        outlived = self.stall.timed_out and self.stall.moved_since(verdict.healed)
+        return None if outlived else verdict.cause(self._state.now)
 
     def _session(self) -> str:
         """With a store the tables outlast a restart of the head's Ray, and so does the command's driver."""

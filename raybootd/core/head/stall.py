@@ -32,6 +32,10 @@ class Stall:
         self._asked: LookForMovement | None = None
         self._asked_at = 0.0
 
+    def moved_since(self, time: float | None) -> bool:
+        """Well after that time, so that the movement was no dying breath."""
+        return time is not None and self._moved_at > time + 2 * self._period
+
     def decide(self) -> None:
         state, members = self._state, self._roster.members
         if self._asked or self.timed_out or not state.passed(self._look_at):
