@@ -68,6 +68,9 @@ class Runtime:
             self.context.start(work)
 
     def _show_progress(self, effect: ShowProgress) -> None:
+        # Nodes on one machine share a terminal, where their lines would overtake each other.
+        if self.context.plan.local_nodes and self.context.me.rank:
+            return
         self._journal.progress(effect.text)
         if effect.text and not self.context.is_running("progress"):
             self.context.start(self._journal.repeat_progress(), "progress")
