@@ -95,9 +95,12 @@ class Member:
         return self.lost or self.report.phase in ("failed", "left")
 
     @property
+    def in_ray(self) -> bool:
+        return bool(self.alive) and self.alive == self.report.node_id
+
+    @property
     def ready(self) -> bool:
-        report = self.report
-        in_ray = bool(self.alive) and self.alive == report.node_id and not self.doubted
+        report, in_ray = self.report, self.in_ray and not self.doubted
         return self.seated and in_ray and report.phase == "up" and not report.unready and not self.drain
 
     @property
@@ -503,7 +506,7 @@ class Roster:
         while self._room() < 0 and self.seating and self.seated.isdisjoint(self.unheard):
             if not (others := self.seated - {self.head_rank}):
                 break
-            member = self.members[min(others, key=lambda rank: (bool(self.members[rank].alive), -rank))]
+            member = self.members[min(others, key=lambda rank: (self.members[rank].in_ray, -rank))]
             member.seated = False
             self.waiting.add(member.rank)
             self._file(member)

@@ -13,7 +13,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def open_files_needed(nodes: int) -> int:
     """GCS holds a few connections for each worker in the cluster, and Ray starts a worker for each core."""
-    return min(OPEN_FILES, 2048 + 4 * nodes * cpus())
+    return min(OPEN_FILES, 8192 + 4 * nodes * cpus())
 
 
 def raise_open_files() -> int:
