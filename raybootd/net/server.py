@@ -65,10 +65,10 @@ class Server:
         if self._gate:
             self._gate.use_keys(keys)
 
-    def refusal_of(self, address: str) -> str:
-        """Why calls from there have lately been refused; empty if they have not."""
-        reason, when = self._refused.get(address, ("", 0.0))
-        return reason if time.monotonic() < when + REFUSAL_KEPT else ""
+    def refused_lately(self) -> dict[str, str]:
+        """The reason, by the caller's address."""
+        since = time.monotonic() - REFUSAL_KEPT
+        return {address: reason for address, (reason, when) in self._refused.items() if when > since}
 
     def note_refusal(self, address: str, reason: str) -> None:
         if len(self._refused) > MOST_REFUSED:

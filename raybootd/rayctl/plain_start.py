@@ -49,6 +49,9 @@ def _adapt_children(home: Path) -> None:
             options["env"] = (options.get("env") or dict(os.environ)) | moved
         if any(word.endswith("/dashboard.py") for word in words) and calls:
             options["env"] = (options.get("env") or dict(os.environ)) | {dashboard_calls.VARIABLE: calls}
+        # The Ray Client server forks for each client, and gRPC's fork handlers now and then crash that child.
+        if "ray.util.client.server" in words:
+            options["env"] = {"GRPC_ENABLE_FORK_SUPPORT": "0"} | (options.get("env") or dict(os.environ))
         if any(_SETUP_WORKER.match(word) for word in words) and " " not in str(ours):
             args = [_SETUP_WORKER.sub(lambda found: f"{found[1]}{ours} ", word) for word in words]
         start(self, args, *more, **options)

@@ -16,13 +16,13 @@ import os, sys, time, ray
 ray.init()
 print("attempt", os.environ["RAYBOOTD_ATTEMPT"], "has", sorted(n["NodeName"] for n in ray.nodes() if n["Alive"]))
 @ray.remote(num_gpus=1, label_selector={"raybootd/name": "node1"}, max_retries=0)
-def work():
+def work(xids):
     print("working")
-    while not os.path.exists(sys.argv[1]):
+    while not os.path.exists(xids):
         time.sleep(0.02)
     raise RuntimeError("CUDA error")
 if os.environ["RAYBOOTD_ATTEMPT"] == "0":
-    ray.get(work.remote())
+    ray.get(work.remote(sys.argv[1]))
 """
 
 

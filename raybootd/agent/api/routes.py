@@ -153,7 +153,7 @@ class Routes:
                 self.stacks.gather(answer) if route == "stacks" else history.gather(context, answer)
             )
         if isinstance(answer, Status):
-            return replace(answer, nodes=[self._with_refusal(node) for node in answer.nodes])
+            return self._with_refusals(answer)
         if not isinstance(answer, AskHead):
             return answer
         if answer.head is None:
@@ -171,10 +171,14 @@ class Routes:
             return replace(answer, text=f"{answer.text}; {warning}")
         return answer
 
-    def _with_refusal(self, node: NodeStatus) -> NodeStatus:
+    def _with_refusals(self, status: Status) -> Status:
         """Only the server has seen the calls of a node that is turned away before it can report."""
-        refusal = node.state in ("lost", "left") and self.server.refusal_of(node.address)
-        return replace(node, reason=_REFUSALS[refusal]) if refusal else node
+        if not (status.missing and (refused := self.server.refused_lately())):
+            return status
+        here = {node.address for node in status.nodes if node.name not in status.missing}
+        names = {node.address: node.name for node in status.nodes}
+        lines = [f"{names.get(at, at)} {_REFUSALS[why]}" for at, why in refused.items() if at not in here]
+        return replace(status, summary="; ".join([status.summary, *lines[:3]]))
 
     async def _wait(self, order: Order) -> Answer:
         context, deadline = self._context, time.monotonic() + order.seconds
