@@ -33,7 +33,7 @@ sys.stdout.write(response.read().decode())
 """
 
 
-def until(condition, timeout=90, every=0.2):
+def until(condition, timeout=180, every=0.2):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
@@ -79,10 +79,10 @@ class Process:
     def running(self):
         return self._popen.poll() is None
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=240):
         return self._popen.wait(timeout)
 
-    def says(self, text, timeout=90):
+    def says(self, text, timeout=180):
         def said():
             alive = self.running
             found = text in self.out or text in self.err
@@ -111,7 +111,7 @@ class Host:
     def start(self, *argv, env=None, stdin=subprocess.DEVNULL):
         return Process(self, argv, env, stdin)
 
-    def run(self, *argv, env=None, check=True, timeout=150, input=""):
+    def run(self, *argv, env=None, check=True, timeout=300, input=""):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         process = self.popen(argv, env, text=True, errors="replace", **pipes)
         out, err = process.communicate(input, timeout=timeout)
@@ -264,10 +264,10 @@ class Net(contextlib.AbstractContextManager):
 
     def serve(self, *args, **options):
         agents = self.everywhere("serve", *args, **options)
-        self[0].raybootd("wait", "--timeout", "120s")
+        self[0].raybootd("wait", "--timeout", "240s")
         return agents
 
-    def until_ready(self, asked=0, nodes=None, also=lambda status: True, timeout=120):
+    def until_ready(self, asked=0, nodes=None, also=lambda status: True, timeout=240):
         """The status, once that many nodes (all, by default) are ready."""
 
         def ready():

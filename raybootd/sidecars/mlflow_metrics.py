@@ -15,6 +15,8 @@ FIRST_PERIOD = 1.0
 BATCH = 1000
 MOST_UNSENT = 100_000
 
+# A busy host answers slowly. The last scrape must still fit in the sidecar's 10 s to stop.
+SCRAPE_LIMIT = 8.0
 _NAMES = {
     "ray_node_cpu_utilization": "cpu_percent",
     "ray_node_mem_used": "memory_used_bytes",
@@ -43,7 +45,7 @@ def _scrape(url: str) -> dict[str, float]:
     )
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=3
+            request, timeout=SCRAPE_LIMIT
         ) as response:
             return pick(response.read().decode())
     except OSError:
