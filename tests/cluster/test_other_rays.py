@@ -23,7 +23,7 @@ def test_a_job_a_killed_raylet_and_each(hosts, name, release):
 
     job = f"python {JOBS}/everywhere.py; until [ -e {net.folder}/go ]; do sleep 0.1; done; raybootd each -- hostname; exit 7"
     runs = [host.start(raybootd, "run", *net.peers, *SMALL, "--", "sh", "-c", job) for host in net]
-    runs[0].says("node1")
+    until(lambda: "\n" in runs[0].out)
     assert sorted(json.loads(runs[0].out.splitlines()[0])["nodes"]) == ["node0", "node1"]
     net[1].kill("raylet")
     until(
