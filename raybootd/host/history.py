@@ -54,7 +54,7 @@ def as_event(entry: Entry) -> Event:
     if entry.event:
         return event(entry.time, entry.event, entry.about, entry.message, entry.user)
     if entry.kind == "outcome":
-        return event(entry.time, "exit", entry.node, f"{entry.message} (exit code {entry.code})")
+        return event(entry.time, "exit", entry.node, entry.message)
     return event(entry.time, "fault", entry.fault.node if entry.fault else entry.node, _words(entry))
 
 

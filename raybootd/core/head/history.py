@@ -43,7 +43,7 @@ class History:
     def follow(self, cluster: ClusterState, working: bool, progress: str, outcome: Outcome | None) -> None:
         if outcome and not self._ended:
             self._ended = True
-            self._state.record("outcome", None, f"{outcome.reason} (exit code {outcome.code})")
+            self._state.record("outcome", None, outcome.reason)
         # A new head is degraded only until the members have found it.
         if cluster == "degraded" and self._cluster_state == "ready":
             self.interrupted("degraded", None, f"the cluster is degraded: {progress}")
