@@ -1,4 +1,7 @@
-"""Four hosts, from launch to a task done on each, and to all exited: `python -m benchmarks.bring_up [ROUNDS]`."""
+"""Four hosts, from launch to a task done on each, and to all exited: `python -m benchmarks.bring_up [ROUNDS] [all]`.
+
+With `all`, `ray symmetric-run` takes part too. It needs over a minute to exit, each time.
+"""
 
 import sys
 import time
@@ -73,9 +76,9 @@ def measure(way) -> dict[str, float]:
     }
 
 
-def main(rounds: int = 7) -> None:
+def main(rounds: int = 7, everyone: bool = False) -> None:
     ways = {"raybootd": with_raybootd, "by hand": by_hand, "floor": floor, "symmetric-run": symmetric_run}
-    found = {name: [] for name in ways}
+    found = {name: [] for name in ways if everyone or name != "symmetric-run"}
     for _ in range(rounds):
         for name, results in found.items():
             results.append(measure(ways[name]))
@@ -91,4 +94,4 @@ def main(rounds: int = 7) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:2]), everyone="all" in sys.argv)
