@@ -3,7 +3,8 @@
 - Every exit of a process is reported, also the ones that `ray start --block` overlooks.
 - A process that Ray can live without is started again, where Ray would end the whole node.
 - The raylet waits neither for the dashboard nor for its own agents.
-- Under `run`, the dashboard, the autoscaler and the Ray Client server start once the host has a core to spare.
+- Under `run`, the dashboard and the Ray Client server start once the host has a core to spare. Their callers
+  wait for them. `ray status` would not wait for the autoscaler, so that starts at once.
 
 `internals` lists each private name that is used here, and the starter checks that list before it imports this.
 """
@@ -92,12 +93,6 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 
     def start_api_server(self, **options: Any) -> None:
         self._dashboard_options = options
-
-    def start_monitor(self) -> None:
-        if self.postpones:
-            self._postponed.append("monitor")
-        else:
-            super().start_monitor()
 
     def start_ray_client_server(self) -> None:
         if self.postpones:
