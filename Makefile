@@ -36,13 +36,13 @@ guards: .venv/installed
 NEWEST_PYTHON ?= python3.14
 other-rays: .venv/installed
 	$(BIN)/python -m venv .tools/ray-oldest
-	.tools/ray-oldest/bin/pip install --quiet --no-compile --editable . 'ray[default]==2.52.0'
+	.tools/ray-oldest/bin/pip install --quiet --editable . 'ray[default]==2.52.0'
 	$(NEWEST_PYTHON) -m venv .tools/ray-newest
-	.tools/ray-newest/bin/pip install --quiet --no-compile --editable . --constraint requirements.lock
+	.tools/ray-newest/bin/pip install --quiet --editable . --constraint requirements.lock
 
 # As much of verl and of what it imports as its start on Ray needs, for tests/cluster/test_real_stacks.py.
 verl: .venv/installed
-	$(BIN)/pip install --quiet --no-compile --upgrade --no-deps --target .tools/verl --requirement tests/verl.lock
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .tools/verl --requirement tests/verl.lock
 
 image: .venv/installed
 	rm -f dist/raybootd-*.whl
