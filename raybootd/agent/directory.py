@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ import msgspec
 
 from raybootd.config.plan import Plan
 from raybootd.core.hostlist import expand
-from raybootd.core.messages import FORMAT, Find, Sighting
+from raybootd.core.messages import FORMAT, Find, Order, Sighting
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import chosen_by_user, outward
 from raybootd.host.folders import write_whole
@@ -64,6 +65,26 @@ class Directory:
         except (Unreachable, Foreign):
             self.known.pop(rank, None)
             raise
+
+    async def call_each(
+        self, agents: Mapping[str, Endpoint], path: str, kind: type[T], timeout: float
+    ) -> tuple[dict[str, T], dict[str, str]]:
+        """All at once. Returns the answers, and the reason for each node that gave none, both by name."""
+
+        async def call(agent: Endpoint) -> T | RaybootdError:
+            try:
+                return await self.client.call(*agent, path, Order(), kind, timeout)
+            except RaybootdError as error:
+                return error
+
+        answers: dict[str, T] = {}
+        silent: dict[str, str] = {}
+        for name, result in zip(agents, await asyncio.gather(*map(call, agents.values())), strict=True):
+            if isinstance(result, RaybootdError):
+                silent[name] = "does not answer" if isinstance(result, Unreachable) else str(result)
+            else:
+                answers[name] = result
+        return answers, silent
 
     async def discover(self, rank: int) -> Sighting:
         """Try where that rank listens as a rule, and then all other places where it might, at once."""

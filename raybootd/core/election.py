@@ -296,10 +296,8 @@ class Election:
             return False
         self._campaign = self._favourite = None
         claim = highest([request.claim, self.record.claim])
-        decisions = request.decisions and latest([request.decisions, self.record.decisions])
-        effects += self._store(
-            epoch=lead.epoch, head=lead, claim=claim, decisions=decisions or self.record.decisions
-        )
+        decisions = latest([request.decisions, self.record.decisions])
+        effects += self._store(epoch=lead.epoch, head=lead, claim=claim, decisions=decisions)
         return True
 
     def _same_run(self, claim: Claim | None) -> bool:

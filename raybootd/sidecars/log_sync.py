@@ -3,7 +3,6 @@
 It is a process of its own because the destination may hang.
 """
 
-import shutil
 import sys
 import time
 import zlib
@@ -42,8 +41,7 @@ def finish_earlier_lives(copier: Copier, job: Job) -> None:
         copier.copy(earlier, flush=True)
         for prefix in earlier:
             copier.forget(prefix)
-    for old in trim.old_lives(Path(job.logs).parent):
-        shutil.rmtree(old, ignore_errors=True)
+    trim.delete_old_lives(Path(job.logs))
 
 
 def one_pass(copier: Copier, job: Job, flush: bool) -> bool:

@@ -91,14 +91,14 @@ def _open_files() -> set[tuple[int, int]]:
     return found
 
 
-def old_lives(logs: Path) -> list[Path]:
-    """`logs` holds a folder for each life of the node."""
-    return sorted(logs.glob("*/"))[: -KEPT_LIVES - 1]
+def delete_old_lives(life: Path) -> None:
+    """The folders of a node's earlier lives lie beside that of the present one."""
+    for old in sorted(life.parent.glob("*/"))[: -KEPT_LIVES - 1]:
+        shutil.rmtree(old, ignore_errors=True)
 
 
 def without_copies(life: Path, sessions: list[Path]) -> None:
-    for old in old_lives(life.parent):
-        shutil.rmtree(old, ignore_errors=True)
+    delete_old_lives(life)
     for folder in (life, *(session / "logs" for session in sessions)):
         rotate_large(folder)
         delete_oldest(folder)

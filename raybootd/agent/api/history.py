@@ -20,15 +20,8 @@ async def own(context: Context, order: Order) -> history.Gathered:
 
 
 async def gather(context: Context, nodes: AskNodes) -> history.Gathered:
-    async def ask(agent: tuple[str, int]) -> history.Gathered | None:
-        try:
-            return await context.directory.client.call(
-                *agent, "/v1/own-events", Order(), history.Gathered, CALL_LIMIT
-            )
-        except RaybootdError:
-            return None
-
-    answers = dict(zip(nodes.agents, await asyncio.gather(*map(ask, nodes.agents.values())), strict=True))
-    entries = [entry for answer in answers.values() if answer for entry in answer.entries]
-    silent = [*nodes.silent, *(name for name, answer in answers.items() if answer is None)]
-    return history.Gathered(await asyncio.to_thread(history.merge, entries), silent)
+    answers, silent = await context.directory.call_each(
+        nodes.agents, "/v1/own-events", history.Gathered, CALL_LIMIT
+    )
+    entries = [entry for answer in answers.values() for entry in answer.entries]
+    return history.Gathered(await asyncio.to_thread(history.merge, entries), [*nodes.silent, *silent])

@@ -1,6 +1,5 @@
 """The routes that read this node's stacks, and the head's calls to them on every node."""
 
-import asyncio
 import contextlib
 import datetime
 import os
@@ -16,13 +15,12 @@ from raybootd.core.messages import Order
 from raybootd.core.stacks import NodeStacks, Stacks, combine
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
-from raybootd.net.signing import Unreachable
 
 if TYPE_CHECKING:
     from raybootd.host.stacks.processes import JobProcess
     from raybootd.host.stacks.watch import Watch
 
-READ_LIMIT = 12.0
+# Above the lane's own limit on a read, so that a node can still say that it has run out of time.
 CALL_LIMIT = 14.0
 LOG = "stacks.log"
 
@@ -56,10 +54,7 @@ class StackReader:
         name = self._context.snapshot.name
         children = {name: child.pid for name, child in self._context.keeper.children.items()}
         try:
-            async with asyncio.timeout(READ_LIMIT):
-                return await self._lane.run(
-                    lambda: read(name, find(os.getppid(), children, "ray", command.NAME))
-                )
+            return await self._lane.run(lambda: read(name, find(os.getppid(), children, "ray", command.NAME)))
         except TimeoutError:
             raise RaybootdError("its processes cannot be read in time") from None
 
@@ -76,19 +71,7 @@ class StackReader:
     async def _ask(
         self, path: str, agents: Mapping[str, Endpoint]
     ) -> tuple[dict[str, NodeStacks], dict[str, str]]:
-        async def ask(agent: Endpoint) -> NodeStacks | str:
-            try:
-                return await self._context.directory.client.call(
-                    *agent, path, Order(), NodeStacks, CALL_LIMIT
-                )
-            except Unreachable:
-                return "does not answer"
-            except RaybootdError as error:
-                return str(error)
-
-        results = dict(zip(agents, await asyncio.gather(*map(ask, agents.values())), strict=True))
-        answers = {name: result for name, result in results.items() if isinstance(result, NodeStacks)}
-        return answers, {name: result for name, result in results.items() if isinstance(result, str)}
+        return await self._context.directory.call_each(agents, path, NodeStacks, CALL_LIMIT)
 
     async def _save(self, effect: SaveStacks) -> None:
         def append() -> None:
