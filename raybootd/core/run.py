@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.core.messages import Claim, Fault, Outcome
-from raybootd.core.roster import SELF_SUSPICION
+from raybootd.core.silence import SELF_SUSPICION
 from raybootd.core.units import shell_code, show_duration, show_exit, signal_name
 from raybootd.errors import UNAVAILABLE
 

@@ -10,6 +10,8 @@ PROBE_PERIOD = 0.5
 KEEPALIVE_SILENCE = 1.0
 # A process that accepts connections and answers nothing for this long is frozen, not busy.
 FROZEN_AFTER = 55.0
+# A head that finds most others silent at once may be the one that is cut off, and waits this many timeouts.
+SELF_SUSPICION = 3
 
 
 class Probe(enum.Enum):

@@ -104,7 +104,7 @@ GUARDS = [
     Guard(
         "a probe that was not sent is no silence",
         13,
-        "core/roster.py",
+        "core/roster/probing.py",
         "if Probe.NOT_SENT not in probes)",
         "if results.update({rank: (Probe.SILENT,) * 2} if Probe.NOT_SENT in probes else {}) is None)",
     ),
@@ -122,7 +122,7 @@ GUARDS = [
     Guard(
         "a quick reboot is a fault",
         13,
-        "core/roster.py",
+        "core/roster/roster.py",
         "if before.incarnation and before.node_id and not was_gone:",
         "if False:",
     ),
@@ -130,8 +130,8 @@ GUARDS = [
         "a head that may be cut off buries no one",
         14,
         "core/head/table.py",
-        "self._roster.probed(probed.results, cut_off)",
-        "self._roster.probed(probed.results)",
+        "probing.probed(self._roster, probed.results, cut_off)",
+        "probing.probed(self._roster, probed.results)",
     ),
     Guard(
         "a report that was overtaken is ignored",

@@ -3,7 +3,10 @@
 from msgspec.structs import replace
 
 from raybootd.core.messages import Compatibility, Fault, Report
-from raybootd.core.roster import STARTS_AT_ONCE, Limits, Noted, Roster, Unregister
+from raybootd.core.roster import probing, summary
+from raybootd.core.roster.member import Limits, Noted, Unregister
+from raybootd.core.roster.roster import Roster
+from raybootd.core.roster.seats import STARTS_AT_ONCE
 from raybootd.core.silence import PROBE_PERIOD, HeadWatch, Probe
 from raybootd.core.verdict import CONSEQUENCE_WINDOW, Verdict
 
@@ -27,7 +30,7 @@ def cluster(count, up=None, minimum=None, maximum=None, **limits):
         roster.poll_opened(member)
         if member.seated:
             roster.report(report(index, phase="up", node_id=f"id{index}"))
-            roster.table(member, f"id{index}", alive=True)
+            roster.seen_in_ray(member, f"id{index}", alive=True)
     return roster
 
 
@@ -36,30 +39,32 @@ def probe(roster, ranks, result, seconds):
         if roster.members[rank].polls:
             roster.poll_closed(roster.members[rank], broken=False)
     return [
-        e for _ in range(int(seconds / PROBE_PERIOD)) for e in roster.probed(dict.fromkeys(ranks, result))
+        e
+        for _ in range(int(seconds / PROBE_PERIOD))
+        for e in probing.probed(roster, dict.fromkeys(ranks, result))
     ]
 
 
 def test_progress_names_who_is_missing():
-    assert cluster(16, up=set(range(16)) - {3, 7}).progress() == "14/16 nodes; waiting for gpu[03,07]"
+    assert summary.progress(cluster(16, up=set(range(16)) - {3, 7})) == "14/16 nodes; waiting for gpu[03,07]"
 
 
 def test_a_node_counts_only_while_rays_table_has_it_alive():
     roster = cluster(2)
-    roster.table(roster.members[1], "id1", alive=False)
+    roster.seen_in_ray(roster.members[1], "id1", alive=False)
     roster.report(report(1, phase="up", node_id="new"))
-    assert roster.ready == {0}
+    assert roster.seats.ready == {0}
 
 
 def test_a_silent_host_is_buried_at_the_timeout_and_a_spare_takes_its_seat():
     roster = cluster(3, minimum=2, maximum=2)
-    assert roster.role(roster.members[2]) == "spare"
+    assert roster.seats.role(roster.members[2]) == "spare"
     assert probe(roster, [1], SILENT, 9.5) == []
     noted, unregister = probe(roster, [1], SILENT, 0.5)
     assert (str(noted.fault), unregister.node_id) == ("gpu01: the host stopped answering", "id1")
-    assert roster.seated == {0, 2}
+    assert roster.seats.seated == {0, 2}
     roster.report(report(1))
-    assert roster.role(roster.members[1]) == "spare"
+    assert roster.seats.role(roster.members[1]) == "spare"
 
 
 def test_blips_and_a_paused_agent_cost_nothing():
@@ -75,7 +80,7 @@ def test_blips_and_a_paused_agent_cost_nothing():
 def test_a_host_whose_processes_are_all_frozen_is_lost_once_ray_agrees():
     roster = cluster(2)
     probe(roster, [1], ALIVE, 60)
-    roster.table(roster.members[1], "id1", alive=False)
+    roster.seen_in_ray(roster.members[1], "id1", alive=False)
     assert "frozen" in probe(roster, [1], ALIVE, 0.5)[0].fault.text
 
 
@@ -107,16 +112,16 @@ def test_a_node_that_learns_its_rank_late_leaves_no_ghost():
 
 def test_a_dedicated_head_does_not_count():
     roster = cluster(3, minimum=2, maximum=2, dedicated_head=True)
-    assert (roster.ready, roster.whole()) == ({1, 2}, True)
+    assert (roster.seats.ready, roster.whole()) == ({1, 2}, True)
 
 
 def test_joins_are_paced():
     roster = cluster(1000, up=[])
     members = [roster.report(report(index))[0] for index in range(1000)]
-    roster.release(now=0)
+    roster.seats.release(now=0)
     assert sum(member.released for member in members) == STARTS_AT_ONCE
     roster.report(report(0, phase="up", node_id="id"))
-    roster.release(now=1)
+    roster.seats.release(now=1)
     assert members[STARTS_AT_ONCE].released
     assert not members[STARTS_AT_ONCE + 1].released
 
@@ -156,11 +161,10 @@ def test_a_fault_from_before_the_attempt_excuses_nothing_and_a_later_oom_kill_hi
 
 
 def test_a_spare_that_becomes_head_takes_no_running_nodes_seat():
-    roster = Roster(
-        Limits(2, 2, ("gpu00", "gpu01", "gpu02"), 10, head_needs_seat=False), TERMS, 0, "gpu00", seating=False
-    )
+    roster = Roster(Limits(2, 2, ("gpu00", "gpu01", "gpu02"), 10, head_needs_seat=False), TERMS, 0, "gpu00")
+    roster.seats.are_open = False
     roster.report(report(0))
     for index in (1, 2):
         roster.found_in_ray(report(index, phase="up", node_id=f"id{index}"), silent=0)
-    roster.open_seats()
-    assert roster.ready == roster.seated == {1, 2}
+    roster.seats.open()
+    assert roster.seats.ready == roster.seats.seated == {1, 2}

@@ -13,6 +13,7 @@ from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.head.stall import Stall
 from raybootd.core.messages import Fault, Outcome
 from raybootd.core.rays import Rays
+from raybootd.core.roster import summary
 from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
 from raybootd.core.state import State
 from raybootd.core.supervise import Stage, Supervisor
@@ -118,7 +119,7 @@ class Command:
                 self._voter.claim(claim)
             case StartCommand(attempt):
                 again = f", attempt {attempt}" if attempt else ""
-                state.say(f"{self._rendezvous.roster.progress()}; starting the command{again}")
+                state.say(f"{summary.progress(self._rendezvous.roster)}; starting the command{again}")
                 state.record("attempt", None, f"attempt {attempt} of the command starts on {state.name}")
                 self._memory.formed = self._memory.verdict.spent = True
                 self._memory.command_ran_out_of_memory, self._output_until = False, None
@@ -138,7 +139,7 @@ class Command:
         """The phase is saved before this effect, and the keeper starts a child of one name once. So no agent repeats it."""
         assignment = self._state.saved.assignment
         if self._supervisor.stage(NAME) is Stage.ABSENT and assignment and assignment.session:
-            count = len(self._rendezvous.roster.ready)
+            count = len(self._rendezvous.roster.seats.ready)
             env = {"RAYBOOTD_NODE_COUNT": str(count), "RAYBOOTD_ATTEMPT": str(self.run.attempt)}
             self._supervisor.start(Spawn(NAME, "command", self._state.config.command, env, self._lease()))
 
@@ -206,7 +207,7 @@ class Command:
         all_came = len(roster.members) >= len(state.config.expected)
         hung = self.stall.fault if self.stall.timed_out and run.phase in ("running", "aborting") else None
         return ClusterFacts(
-            ready=len(roster.ready),
+            ready=len(roster.seats.ready),
             progress=self._rendezvous.progress,
             session=self._session(),
             head_ready=bool(own and own.ready and self._rays.head.status.node_id)

@@ -1,7 +1,7 @@
 """What operators have decided about hosts. The voters store it, so it outlasts every head and every reboot."""
 
 from raybootd.core.messages import Decisions
-from raybootd.core.roster import Roster
+from raybootd.core.roster.roster import Roster
 from raybootd.core.vote import Voter
 from raybootd.errors import RaybootdError
 

@@ -10,6 +10,7 @@ from raybootd.core.head.rendezvous import LIVE_PROGRESS, RETURN_LIMIT, Notice, R
 from raybootd.core.head.table import Table
 from raybootd.core.messages import ClusterState, Fault
 from raybootd.core.rays import Rays
+from raybootd.core.roster import summary
 from raybootd.core.saved import HeadMemory, Leadership
 from raybootd.core.services import shell
 from raybootd.core.state import State
@@ -94,7 +95,7 @@ class Head:
         roster.obey(election.record.decisions)
         if not self.command:
             state.passed(roster.forget_departed(state.now))
-        election.serving = len(roster.ready)
+        election.serving = len(roster.seats.ready)
         if rays.session and roster.whole():
             memory.verdict.whole(state.now)
             state.journal_whole()
@@ -106,14 +107,14 @@ class Head:
         everyone_came = len(roster.members) >= len(state.config.expected)
         if self.rendezvous.knows_everyone and (everyone_came or state.passed(self._began + RETURN_LIMIT)):
             self.rendezvous.quarantines.decide()
-        if roster.gathering and (everyone_came or state.passed(self._began + GATHERING)):
-            roster.gathering = False
-            if roster.seating:
-                roster.open_seats()
+        if roster.seats.gathering and (everyone_came or state.passed(self._began + GATHERING)):
+            roster.seats.gathering = False
+            if roster.seats.are_open:
+                roster.seats.open()
         if state.saved.quarantine and not (memory.outcome or self._stepping_aside):
             self._leave_bad_host()
         progress = (
-            roster.progress()
+            summary.progress(roster)
             + self.rendezvous.quarantines.remark
             + (f"; {self.table.error}" if self.table.error else "")
         )
@@ -125,7 +126,7 @@ class Head:
             if command.begun:
                 run, final = command.run.id, command.final
         # A worker needs the head's raylet in the table.
-        is_open = bool(rays.session and rays.head.status.node_id and roster.seating)
+        is_open = bool(rays.session and rays.head.status.node_id and roster.seats.are_open)
         cluster = self._cluster_state()
         notice = Notice(
             leadership.lead,
@@ -175,7 +176,7 @@ class Head:
         own = roster.members.get(roster.head_rank)
         head_up = rays.session and rays.head.status.node_id and "dashboard" not in self._state.unready
         own_settled = own and (own.ready or not own.seated or own.drain or own.report.unready)
-        return len(roster.ready) >= nodes and bool(head_up and own_settled)
+        return len(roster.seats.ready) >= nodes and bool(head_up and own_settled)
 
     @property
     def failover_possible(self) -> bool:

@@ -1,7 +1,7 @@
 """The cluster's history, as the head records it for `raybootd events` and for --on-event."""
 
 from raybootd.core.messages import ClusterState, Fault, Join, Outcome, Report
-from raybootd.core.roster import Member
+from raybootd.core.roster.member import Member
 from raybootd.core.state import State
 
 # Each voter reports the loss of the last head.

@@ -11,7 +11,8 @@ from raybootd.core.head.head import Head
 from raybootd.core.hostlist import expand, join_port
 from raybootd.core.messages import Answer, ClusterState, Order, Outcome, Status, Target
 from raybootd.core.rays import Rays
-from raybootd.core.roster import Member
+from raybootd.core.roster import summary
+from raybootd.core.roster.member import Member
 from raybootd.core.state import State
 from raybootd.core.vote import Voter
 from raybootd.errors import RaybootdError
@@ -67,7 +68,7 @@ class Orders:
             join_port(session.address, session.gcs_port) if session else None,
             f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
             roster.missing(),
-            roster.statuses(),
+            summary.statuses(roster),
             self._head.failover_possible,
             self._head.rendezvous.progress,
             session.id if session else None,
@@ -77,7 +78,7 @@ class Orders:
 
     def census(self, order: Order) -> Census:
         roster = self._roster
-        nodes = Counter("spare" if row.role == "spare" else row.state for row in roster.statuses())
+        nodes = Counter("spare" if row.role == "spare" else row.state for row in summary.statuses(roster))
         nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
         head = self._head
         troubles = bool(head.stall), bool(head.demand.hopeless)

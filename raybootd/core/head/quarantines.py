@@ -5,7 +5,8 @@ from collections import defaultdict
 from raybootd.core.findings import Quarantine
 from raybootd.core.health import too_many
 from raybootd.core.messages import Fault
-from raybootd.core.roster import Member, Roster
+from raybootd.core.roster.member import Member
+from raybootd.core.roster.roster import Roster
 from raybootd.core.saved import HeadMemory
 from raybootd.core.state import State
 

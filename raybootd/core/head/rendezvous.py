@@ -5,13 +5,14 @@ import itertools
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raybootd.core import roster as seats
 from raybootd.core.effects import CheckRival, Reply, Say
 from raybootd.core.events import RivalChecked
 from raybootd.core.head.history import History
 from raybootd.core.head.quarantines import Quarantines
 from raybootd.core.messages import Assignment, ClusterState, Fault, Join, JoinReply, Leader, Outcome, Session
-from raybootd.core.roster import Limits, Member, Roster
+from raybootd.core.roster import admission, summary
+from raybootd.core.roster.member import Effect, Limits, Member, Unregister
+from raybootd.core.roster.roster import MOST_DEPARTED, Roster
 from raybootd.core.saved import HeadMemory
 from raybootd.core.state import State
 
@@ -51,17 +52,13 @@ class Rendezvous:
             head_needs_seat=config.mode == "run" or not config.store,
             voters=config.voter_names,
         )
-        self.roster = Roster(
-            limits,
-            replace(state.me.compatibility, ray=memory.ray),
-            lead.rank,
-            state.me.hostname,
-            state.profile,
-        )
-        self.roster.gathering = config.maximum is not None and len(config.expected) > config.maximum
+        compatibility = replace(state.me.compatibility, ray=memory.ray)
+        self.roster = Roster(limits, compatibility, lead.rank, state.me.hostname)
+        self.roster.profile = state.profile
+        self.roster.seats.gathering = config.maximum is not None and len(config.expected) > config.maximum
         self.quarantines = Quarantines(state, self.roster, memory)
         self.notice = Notice(lead, outcome=memory.outcome)
-        self.progress = self.roster.progress()
+        self.progress = summary.progress(self.roster)
         # For the table: members whose new raylet Ray has not been asked about, and nodes to mark dead.
         self.unchecked: dict[int, Member] = {}
         self.to_unregister: dict[str, str] = {}
@@ -93,7 +90,7 @@ class Rendezvous:
             self.memory.outcome and stranger and not report.run and report.incarnation != state.me.incarnation
         ):
             state.do(Reply(number, JoinReply()))  # it is here for the next run
-        elif refusal := roster.mismatch(report):
+        elif refusal := admission.mismatch(roster, report):
             self._refuse(number, join, refusal)
         elif stranger and (rival := roster.rival(report)):
             # A quick reboot is not a duplicate, so the holder of the rank must still answer.
@@ -122,7 +119,7 @@ class Rendezvous:
 
     def _refuse(self, number: int, join: Join, refusal: str) -> None:
         if self.roster.refusals.get(join.report.hostname) != refusal:
-            if len(self.roster.refusals) > seats.MOST_DEPARTED:
+            if len(self.roster.refusals) > MOST_DEPARTED:
                 del self.roster.refusals[next(iter(self.roster.refusals))]
             self.roster.refusals[join.report.hostname] = refusal
             self._state.record("refusal", join.report.hostname, refusal)
@@ -180,7 +177,7 @@ class Rendezvous:
             notice.lead,
             member.rank,
             member.name,
-            self.roster.role(member),
+            self.roster.seats.role(member),
             notice.state,
             notice.session,
             start=member.released and notice.open,
@@ -206,9 +203,9 @@ class Rendezvous:
 
     # Changes
 
-    def apply(self, effects: list[seats.Effect]) -> None:
+    def apply(self, effects: list[Effect]) -> None:
         for effect in effects:
-            if isinstance(effect, seats.Unregister):
+            if isinstance(effect, Unregister):
                 self.to_unregister[effect.node_id] = effect.reason
             elif not self.memory.outcome:
                 self._note(effect.fault)
@@ -234,8 +231,8 @@ class Rendezvous:
         """Answer the members whom the changes since the last call concern."""
         state, roster = self._state, self.roster
         if self.notice.open:
-            roster.release(state.now)
-            state.passed(roster.next_release)
+            roster.seats.release(state.now)
+            state.passed(roster.seats.next_release)
         if roster.touched:
             self._stale |= dict.fromkeys(roster.touched)
             roster.touched.clear()

@@ -6,7 +6,7 @@ from raybootd.core.events import MovementSought
 from raybootd.core.head.demand import Demand
 from raybootd.core.head.history import History
 from raybootd.core.messages import Fault
-from raybootd.core.roster import Roster
+from raybootd.core.roster.roster import Roster
 from raybootd.core.state import State
 from raybootd.core.units import show_duration
 
@@ -79,7 +79,7 @@ class Stall:
             self.timed_out = True
             self._say(found, self._timeout, sought.log)
             if found.odd and self._state.config.retries and (odd := self._roster.find(found.odd.nodes)):
-                self._roster.swap_for_spare(odd)
+                self._roster.seats.swap_for_spare(odd)
         elif still >= self._limit and not self.fault:
             self._say(found, self._limit, sought.log)
 

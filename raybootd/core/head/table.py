@@ -8,7 +8,8 @@ from raybootd.core.events import MembersProbed, RayletReached, RayNode, TableSyn
 from raybootd.core.head.rendezvous import Rendezvous
 from raybootd.core.messages import Fault, Report, Session
 from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
-from raybootd.core.roster import Member, Noted, is_same_host
+from raybootd.core.roster import probing
+from raybootd.core.roster.member import Member, Noted
 from raybootd.core.silence import PROBE_PERIOD, Probe
 from raybootd.core.state import State
 from raybootd.core.vote import Voter
@@ -25,7 +26,7 @@ class Table:
     def __init__(self, state: State, voter: Voter, rendezvous: Rendezvous, inherits: bool) -> None:
         """With `inherits`, Ray may hold nodes from before this agent."""
         self._state, self._voter, self._rendezvous, self._roster = state, voter, rendezvous, rendezvous.roster
-        self._roster.seating = not inherits
+        self._roster.seats.are_open = not inherits
         self.error = ""
         self._failing_since: float | None = None
         self._session: Session | None = None
@@ -48,18 +49,18 @@ class Table:
         if self._session and not self._state.config.store:
             self._rendezvous.to_unregister.clear()
             for member in self._roster.members.values():
-                self._roster.table(member, member.report.node_id, alive=False)
+                self._roster.seen_in_ray(member, member.report.node_id, alive=False)
         self._session, self._syncing, self._failing_since, self.error = session, None, None, ""
         self._retry_at = self._whole_at = 0.0
 
     def decide(self) -> None:
         state, rendezvous = self._state, self._rendezvous
         if self._session and not self._syncing:
-            behind = rendezvous.unchecked or rendezvous.to_unregister or not self._roster.seating
+            behind = rendezvous.unchecked or rendezvous.to_unregister or not self._roster.seats.are_open
             if state.now >= self._whole_at or (behind and state.passed(self._retry_at)):
                 self._sync(self._session)
-        if self._probing is None and self._roster.unheard and self._probe_at == math.inf:
-            self._probe_at, self._unheard_before = state.now + PROBE_PERIOD, set(self._roster.unheard)
+        if self._probing is None and self._roster.seats.unheard and self._probe_at == math.inf:
+            self._probe_at, self._unheard_before = state.now + PROBE_PERIOD, set(self._roster.seats.unheard)
         elif state.now >= self._probe_at:
             self._probe()
 
@@ -74,7 +75,9 @@ class Table:
         asked = [member for member in members.values() if member.report.node_id not in ("", member.dead)]
         rendezvous.unchecked = {}
         unregister = dict(itertools.islice(rendezvous.to_unregister.items(), UNREGISTER_BATCH))
-        sync = SyncTable(session, not roster.seating, unregister, tuple(m.report.node_id for m in asked))
+        sync = SyncTable(
+            session, not roster.seats.are_open, unregister, tuple(m.report.node_id for m in asked)
+        )
         self._syncing = sync, asked
         state.do(sync)
 
@@ -96,7 +99,7 @@ class Table:
             if forgotten or member.report.node_id != node_id or member.dead == node_id:
                 continue
             if not alive:
-                self._roster.table(member, node_id, alive=False)
+                self._roster.seen_in_ray(member, node_id, alive=False)
             elif member.alive != node_id and node_id not in self._reaching:
                 self._reaching[node_id] = 0
                 self._state.do(
@@ -125,7 +128,7 @@ class Table:
                 continue
             rank, name = int(label), found.labels.get(NAME_LABEL, found.address)
             member = by_id.get(found.id) or roster.members.get(rank)
-            if member and found.id not in by_id and not is_same_host(member, name, found.address):
+            if member and found.id not in by_id and not member.is_on_host(name, found.address):
                 member, rank = None, roster.free_rank()  # the peers have changed since that raylet started
             if member is None:
                 in_ray = {"phase": "up", "node_id": found.id, "raylet_port": found.raylet_port}
@@ -134,10 +137,10 @@ class Table:
                 waited_out = leadership is not None and rank == leadership.silent_rank
                 roster.found_in_ray(report, roster.limits.silence_timeout if waited_out else 0.0)
             elif member.report.node_id == found.id:
-                roster.table(member, found.id, alive=True)
+                roster.seen_in_ray(member, found.id, alive=True)
             elif member.report.phase != "starting":
                 self._rendezvous.to_unregister[found.id] = f"the raylet on {member.name} has ended"
-        roster.open_seats()
+        roster.seats.open()
 
     def raylet_reached(self, reached: RayletReached) -> None:
         """Behind a one-way firewall a node gets into Ray's table, and then gets no work."""
@@ -151,7 +154,7 @@ class Table:
         ):
             return
         if reached.result is Probe.ACCEPTS_BUT_NO_REPLY:
-            self._roster.table(member, asked.node_id, alive=True)
+            self._roster.seen_in_ray(member, asked.node_id, alive=True)
             return
         # Only failures count that came while the member was in touch: else the network is down both ways.
         failures = failures + 1 if member.polls and reached.result is not Probe.NOT_SENT else 0
@@ -171,9 +174,9 @@ class Table:
     def _probe(self) -> None:
         """Between an answer and the next poll every member is unheard for a moment, so only the second look counts."""
         roster = self._roster
-        members = [roster.members[rank] for rank in roster.unheard]
+        members = [roster.members[rank] for rank in roster.seats.unheard]
         suspects = [member for member in members if member.rank in self._unheard_before or member.silent]
-        self._unheard_before, self._probe_at = set(roster.unheard), math.inf
+        self._unheard_before, self._probe_at = set(roster.seats.unheard), math.inf
         if suspects:
             self._probing = ProbeMembers(
                 {m.rank: (m.report.address, m.report.port, m.report.raylet_port) for m in suspects}
@@ -190,7 +193,7 @@ class Table:
         # Without a store, no successor inherits this head's table.
         config = self._state.config
         cut_off = config.store and self._voter.election.unconfirmed > config.silence_timeout / 4
-        effects = self._roster.probed(probed.results, cut_off)
+        effects = probing.probed(self._roster, probed.results, cut_off)
         self._rendezvous.apply(effects)
         self._probe()
         return bool(effects or self._roster.touched)
