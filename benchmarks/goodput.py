@@ -1,6 +1,7 @@
-"""The training time that each fault costs, under raybootd and under plain Ray: `python -m benchmarks.goodput [ROUNDS]`.
+"""The training time that each fault costs, under raybootd and under plain Ray: `python -m benchmarks.goodput [ROUNDS] [more]`.
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
+A round takes a quarter of an hour, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
 """
 
 import json
@@ -10,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
-from benchmarks.report import save, spread
+from benchmarks.report import RESULTS, save, spread
 from tests.hardware import FakeGpus
 from tests.hosts import JOBS, RAYBOOTD, SMALL, Net, until
 
@@ -171,12 +172,14 @@ def summarize(found: dict[str, list[dict]]) -> dict:
                 [sum(cost(a, f) for f in FAULTS) / sum(cost(b, f) for f in FAULTS) for a, b in pairs]
             )
         }
-    return {"a person comes after": PERSON_AFTER, "seconds lost": seconds, "ratios": ratios}
+    return {"a person comes after": PERSON_AFTER, "seconds lost": seconds, "ratios": ratios, "rounds": found}
 
 
-def main(rounds: int = 7) -> None:
+def main(rounds: int = 7, more: bool = False) -> None:
     found: dict[str, list[dict]] = {name: [] for name in CONTENDERS}
-    for _ in range(rounds):
+    if more:
+        found = json.loads((RESULTS / "goodput.json").read_text())["rounds"]
+    while len(found["raybootd"]) < rounds:
         for name, kind in CONTENDERS.items():
             skipped = [
                 f for f in NEVER_HEALED if name != "raybootd" and found[name] and not found[name][0][f]
@@ -187,4 +190,4 @@ def main(rounds: int = 7) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:2]), more="more" in sys.argv)

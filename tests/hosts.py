@@ -1,5 +1,6 @@
 """Test hosts in namespaces with no route out, and raybootd on them. The tests and the benchmarks share this."""
 
+import compileall
 import contextlib
 import itertools
 import json
@@ -202,6 +203,8 @@ class Net(contextlib.AbstractContextManager):
     """`count` hosts and a login host. All that was started on them ends with this, or with this process."""
 
     def __init__(self, count, *rigs, env=None):
+        # As pip does. Under PYTHONDONTWRITEBYTECODE, every command on the hosts would compile the checkout anew.
+        compileall.compile_dir(ROOT / "raybootd", quiet=2)
         hold = 'env -0 >"$TESTNET/env"; echo "$TESTNET"; exec cat'
         path = os.pathsep.join([str(RIGS), os.environ["PATH"], str(ROOT / ".tools" / "bin")])
         clean = {

@@ -1,5 +1,6 @@
 """Earlier releases, taken from this repository's history, so that the tests can run them beside the present code."""
 
+import compileall
 import subprocess
 
 from tests.conftest import lacking, need
@@ -19,6 +20,7 @@ def unpack(commit, folder):
         lacking(f"needs a clone whose history holds {commit}")
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    compileall.compile_dir(folder, quiet=2)
     return folder
 
 
