@@ -1,4 +1,6 @@
-"""The training time that each fault costs, under raybootd and under plain Ray: `python -m benchmarks.goodput [ROUNDS] [more]`.
+"""The training time that each fault costs, under raybootd and under plain Ray.
+
+    python -m benchmarks.goodput [ROUNDS] [more]
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
 A round takes a quarter of an hour, so with `more` the rounds that were saved are kept, and count toward ROUNDS.

@@ -23,7 +23,9 @@ def play(names: tuple[str, ...], seconds: int) -> dict[str, dict]:
         began = [line.split()[1:] for line in head.out.splitlines() if line.startswith("began ")]
         lines = (line for file in Path(logs).rglob("journal.jsonl") for line in file.read_text().splitlines())
         words = [
-            entry for entry in map(json.loads, lines) if entry.get("fault", {}).get("process") == "job" and entry["kind"] == "verdict"
+            entry
+            for entry in map(json.loads, lines)
+            if entry.get("fault", {}).get("process") == "job" and entry["kind"] == "verdict"
         ]
     results: dict[str, dict] = {name: {"said": None} for name, _ in began}
     for word in words:

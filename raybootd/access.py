@@ -34,25 +34,22 @@ class Cluster(NamedTuple):
     endpoints: list[tuple[str, int]]
     # The state folders of its nodes on this host; empty from elsewhere.
     folders: list[Path]
+    # --tls was given from elsewhere, so a cluster that does not encrypt is refused.
+    insists_on_tls: bool = False
 
     def ask(self, route: str, kind: type[T], **arguments: Any) -> T:
         problems: list[RaybootdError] = []
         order = Order(remote=not self.folders, user=_user(), **arguments)
-        for host, port in list(self.endpoints):
+        signer = Signer(self.keys.signing, self.name)
+        for agent in list(self.endpoints):
             try:
                 answer = blocking.call(
-                    Signer(self.keys.signing, self.name),
-                    host,
-                    port,
-                    f"/v1/{route}",
-                    order,
-                    kind,
-                    ORDER_TIMEOUT,
+                    signer, agent, f"/v1/{route}", order, kind, ORDER_TIMEOUT, self.insists_on_tls
                 )
             except (Unreachable, Foreign) as error:
                 problems.append(error)
             else:
-                self.endpoints.sort(key=lambda endpoint: endpoint != (host, port))
+                self.endpoints.sort(key=lambda endpoint: endpoint != agent)
                 return answer
         raise next((error for error in problems if isinstance(error, Foreign)), problems[0])
 
@@ -161,7 +158,7 @@ def find(flags: Flags) -> Cluster:
         for peer in plan.peers[:MOST_TRIED]
         for port in ([peer.port] * (n == 0) if peer.port else [plan.ports[n]])
     ]
-    return Cluster(plan.cluster, _keys(plan, flags), endpoints, [])
+    return Cluster(plan.cluster, _keys(plan, flags), endpoints, [], settings.tls)
 
 
 def _keys(plan: Plan, flags: Flags) -> Keys:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybootd.agent import config, identity, saved
 from raybootd.agent.api.routes import Routes
-from raybootd.agent.checks.hardware import Hardware
+from raybootd.agent.checks.hardware import Hardware, active_rdma_ports
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
 from raybootd.agent.head.hook import Hook
@@ -132,9 +132,9 @@ async def _start(keeper: KeeperLink) -> None:
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if state.set_up or state.failure else await gpus.survey()
-        kept = await startup.kept_quarantine()
+        kept, rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
         routes.open_to_agents()
-        context.post(Connected(record, kept, topology(plan, found or gpus.Gpus())))
+        context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports))
         context.start(check_host(context, hardware, found))
         await startup.find_place(votes=record is not None)
 

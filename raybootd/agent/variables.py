@@ -1,5 +1,8 @@
 """Where a driver on this node finds Ray, and the variables that tell it."""
 
+import os
+
+from raybootd import consent
 from raybootd.agent.context import Context
 from raybootd.core.hostlist import join_port
 from raybootd.host import addresses
@@ -32,6 +35,7 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
     head = assignment.lead.address if assignment else ""
     if not remote:
         env |= environment.for_address(address, addresses.own().get(address), head) | context.ray_tls
+        env |= consent.variables(os.getppid())
     if endpoints := ray_endpoints(context, remote):
         gcs, dashboard = endpoints
         early = context.me.early_port and context.snapshot.dashboard_starting and not remote

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from raybootd import access
 from raybootd.cli import same_node
+from raybootd.cli.control import become
 from raybootd.cli.parser import Arguments
 from raybootd.cli.start import take_devices
 from raybootd.cli.tables import table
 from raybootd.config import load, secret
-from raybootd.doctor import running
+from raybootd.doctor import as_service, running
 from raybootd.doctor.examination import Examination
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments
@@ -24,19 +25,23 @@ PATIENCE = 15.0
 def doctor(args: Arguments) -> int:
     plan, origins = make_plan("serve", args.flags, os.environ)
     arguments.check(plan)
-    if origins.get("peers") == f"file {load.DEFAULT_FILE}":
-        access.check_may_use_service()
-    take_devices(plan)
     of_service = origins.get("peers") == f"file {load.DEFAULT_FILE}" and "secret_file" not in origins
+    if of_service:
+        access.check_may_use_service()
+    cluster = access.running_here(args.flags, plan)
+    only_the_file = load.config_file(args.flags, os.environ) == load.DEFAULT_FILE and not (
+        args.flags or plan.launch.name
+    )
+    if only_the_file and not cluster and (line := as_service.command(["--json"] * args.json)):
+        return become(line, dict(os.environ))
+    take_devices(plan)
     if of_service and os.access(secret.SERVICE_FILE, os.R_OK):
         plan = replace(plan, settings=replace(plan.settings, secret_file=str(secret.SERVICE_FILE)))
     patience = plan.settings.join_timeout if "join_timeout" in origins else PATIENCE + plan.size / 50
 
     def examine() -> int:
-        if cluster := access.running_here(args.flags, plan):
-            findings = running.examine(cluster, plan.voters)
-        else:
-            findings = asyncio.run(Examination(plan, patience).run())
+        examination = Examination(plan, patience)
+        findings = running.examine(cluster, plan.voters) if cluster else asyncio.run(examination.run())
         faults = sum(finding.level == "fault" for finding in findings)
         # A launcher gathers every host's output, and rank 0's says it all.
         if plan.launch.job and plan.rank and any(finding.node != os.uname().nodename for finding in findings):

@@ -8,15 +8,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from raybootd import access
 from raybootd.cli import events_page, journal_files
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import table
 from raybootd.core.hostlist import fold
-from raybootd.errors import RaybootdError, UsageError
+from raybootd.errors import UsageError
 from raybootd.host import history
 from raybootd.host.journals import Entry
-from raybootd.net.signing import Foreign
 
 
 def events(args: Arguments) -> int:
@@ -46,25 +44,16 @@ def events(args: Arguments) -> int:
 
 def _entries(args: Arguments) -> tuple[list[Entry], bool]:
     """Also whether the cluster still runs."""
+    if gathered := journal_files.ask_cluster(args, "events", history.Gathered):
+        if gathered.silent:
+            print(
+                f"raybootd: the journals of {fold(gathered.silent, most=8)} cannot be read", file=sys.stderr
+            )
+        return gathered.entries, True
+    journals = journal_files.of_latest_cluster(args)
     if not args.log_dir:
-        try:
-            gathered = access.find(args.flags).ask("events", history.Gathered)
-        except (UsageError, Foreign):
-            raise
-        except RaybootdError as error:
-            if "peers" in args.flags:
-                raise
-            print(f"raybootd: {error}; this is what this host's own journals hold", file=sys.stderr)
-        else:
-            if gathered.silent:
-                print(
-                    f"raybootd: the journals of {fold(gathered.silent, most=8)} cannot be read",
-                    file=sys.stderr,
-                )
-            return gathered.entries, True
-    return history.merge(
-        entry for journal in journal_files.of_latest_cluster(args) for entry in journal
-    ), False
+        print("raybootd: no head answers, so this is what this host's own journals hold", file=sys.stderr)
+    return history.merge(entry for journal in journals for entry in journal), False
 
 
 def _row(entry: Entry) -> list[str]:

@@ -1,15 +1,30 @@
-"""Reading journals without an agent: those on this host, or their copies in --log-dir."""
+"""Reading journals where no cluster can be asked: those on this host, or their copies in --log-dir."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from raybootd import access
 from raybootd.cli.parser import Arguments
-from raybootd.errors import RaybootdError
+from raybootd.errors import RaybootdError, UsageError
 from raybootd.host.journals import PATTERN, Entry, entries
+from raybootd.net.signing import Foreign
 
 # The entries of one life of one node, in order.
 Journal = list[Entry]
+T = TypeVar("T")
+
+
+def ask_cluster(args: Arguments, route: str, kind: type[T]) -> T | None:
+    """None where the journals must answer in its place."""
+    if args.log_dir:
+        return None
+    try:
+        return access.find(args.flags).ask(route, kind)
+    except RaybootdError as error:
+        if isinstance(error, UsageError | Foreign) or "peers" in args.flags:
+            raise
+        return None
 
 
 def of_latest_cluster(args: Arguments) -> list[Journal]:

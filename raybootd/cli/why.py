@@ -9,13 +9,11 @@ import msgspec
 
 from raybootd import access
 from raybootd.cli import timeline
-from raybootd.cli.journal_files import Journal, of_latest_cluster
+from raybootd.cli.journal_files import Journal, ask_cluster, of_latest_cluster
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Fault
-from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders
 from raybootd.host.journals import ENDED_ABRUPTLY, Entry
-from raybootd.net.signing import Foreign
 
 
 def why(args: Arguments) -> int:
@@ -37,15 +35,8 @@ def why(args: Arguments) -> int:
 
 def _explain(args: Arguments) -> tuple[Fault | None, Entry | None, bool]:
     """The fault, the outcome if there is one, and whether the cluster has been whole again since the fault."""
-    if not args.log_dir:
-        try:
-            answer = access.find(args.flags).ask("why", Answer)
-            return answer.fault, None, answer.recovered
-        except (UsageError, Foreign):
-            raise
-        except RaybootdError:
-            if "peers" in args.flags:
-                raise
+    if answer := ask_cluster(args, "why", Answer):
+        return answer.fault, None, answer.recovered
     journals = _journals(args)
     fault, ending = first_failure(journals)
     if ending is None and not _any_runs(args) and (silent := _cut_short(journals, fault)):
@@ -81,14 +72,8 @@ def _is_about(entry: Entry, fault: Fault) -> bool:
 
 
 def _timings(args: Arguments) -> dict[str, dict[str, float]]:
-    if not args.log_dir:
-        try:
-            return access.find(args.flags).ask("timeline", dict[str, dict[str, float]])
-        except (UsageError, Foreign):
-            raise
-        except RaybootdError:
-            if "peers" in args.flags:
-                raise
+    if (timings := ask_cluster(args, "timeline", dict[str, dict[str, float]])) is not None:
+        return timings
     return {
         journal[-1].node: {e.message: e.seconds or 0.0 for e in journal if e.kind == "phase"}
         for journal in _journals(args)

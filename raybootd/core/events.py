@@ -36,6 +36,7 @@ class Connected(Event, frozen=True):
     # From the state folder, at a node's start.
     quarantine: Quarantine | None = None
     topology: tuple[str, str] = ("", "")
+    rdma_ports: str = ""
 
 
 class SecretLoaded(Event, frozen=True):
@@ -204,7 +205,7 @@ class DemandRead(Event, frozen=True):
     """Both are empty if Ray does not tell."""
 
     requests: list[demand.Request]
-    nodes: list[demand.Resources]
+    nodes: list[demand.Capacity]
 
 
 class MovementSought(Event, frozen=True):

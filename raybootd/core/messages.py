@@ -213,6 +213,8 @@ class Report(Message, frozen=True):
     # Its NVLink domain, and its leaf switch or block.
     domain: str = ""
     switch: str = ""
+    # Those that were active when its agent started, such as `8 at 400 Gb/sec`.
+    rdma_ports: str = ""
     # Under `serve`: its own entry in its peers, and the voters there. The head's list may differ during a change.
     listed_as: str = ""
     voters: tuple[str, ...] = ()

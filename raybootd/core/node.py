@@ -266,6 +266,7 @@ class Node:
         state.cannot_vote = ""
         state.reached("agent")
         state.saved.topology = state.saved.topology or event.topology
+        state.rdma_ports = event.rdma_ports
         if event.quarantine:
             self.health.restored(event.quarantine)
         self.voter = Voter(state, event.record) if event.record is not None else None

@@ -35,6 +35,7 @@ class State:
         self.stop_signal = 0
         self.killed_after: float | None = None
         self.logs_flushed = 0
+        self.rdma_ports = ""
         self.profile, self.has_former_secret = config.profile, False
         # `vote`: why this voter could not use the head store.
         self.store_problem = ""
@@ -228,6 +229,7 @@ class State:
             quarantine=saved.quarantine,
             domain=domain,
             switch=switch,
+            rdma_ports=self.rdma_ports,
             listed_as=self.config.listed_as,
             voters=self.config.voter_names,
             profile=self.profile,

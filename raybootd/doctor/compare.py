@@ -17,6 +17,7 @@ _RULES: dict[str, tuple[str, Literal["warning", "fault"], str]] = {
     "{} GPUs": ("GPUs", "fault", "check nvidia-smi and dmesg there, or leave the host out"),
     "GPU model {}": ("GPUs", "warning", "make sure that the job can use both"),
     "driver {}": ("GPUs", "warning", "install the same driver on every host"),
+    "active RDMA ports: {}": ("rdma", "warning", "check the cables and `ibstat` there"),
 }
 
 
@@ -25,7 +26,7 @@ def odd_ones_out(hosts: list[Facts], dedicated_head: bool) -> list[Finding]:
     for words, (check, level, remedy) in _RULES.items():
         groups: dict[str, list[str]] = defaultdict(list)
         for host in hosts:
-            if words in host.traits and not (check == "GPUs" and dedicated_head and host.rank == 0):
+            if words in host.traits and not (check in ("GPUs", "rdma") and dedicated_head and host.rank == 0):
                 groups[host.traits[words]].append(host.name)
         usual = max(groups, key=lambda value: len(groups[value]), default="")
         for value, names in groups.items():

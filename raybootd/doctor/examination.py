@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from raybootd.agent import identity
 from raybootd.agent.directory import Directory
 from raybootd.config.plan import Plan
-from raybootd.core.messages import Find, Sighting
-from raybootd.doctor import group, host
+from raybootd.core.hostlist import Peer
+from raybootd.core.messages import Find, Order, Sighting, Status
+from raybootd.doctor import group, host, running
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, gpus, ports
 from raybootd.host.checks import Finding
@@ -21,6 +22,7 @@ from raybootd.net.server import Server
 from raybootd.net.signing import Foreign, Signer, Verifier
 
 RETRY = 0.1
+ASK_LIMIT = 2.0
 
 
 class Examination:
@@ -84,6 +86,9 @@ class Examination:
             keys = await asyncio.wait_for(identity.load_keys(plan, rank, waiting.append), self._patience)
         except TimeoutError:
             raise RaybootdError(waiting[-1]) from None
+        if status := await self._ask_running_cluster(keys.signing):
+            self._note(Finding("node", "warning", "raybootd does not run on this host", "start it to join"))
+            return running.of_status(status, plan.voters) + self._troubles()
         # A cluster of its own, so that agents which run on these hosts take no notice.
         cluster = f"{plan.cluster}/doctor"
         verifier, client = Verifier(cluster), Client(Signer(keys.signing, cluster))
@@ -104,6 +109,21 @@ class Examination:
             if not plan.peers:
                 await directory.post(0, sock.getsockname()[1])
             return await hub.run(await self._facts(directory, server), self._troubles())
+
+    async def _ask_running_cluster(self, key: str) -> Status | None:
+        """Where agents run on the other hosts, no doctors will come."""
+        plan = self._plan
+        client = Client(Signer(key, plan.cluster), encrypts=plan.settings.tls)
+
+        async def ask(peer: Peer) -> Status | None:
+            with contextlib.suppress(RaybootdError):
+                port = peer.port or plan.ports[0]
+                return await client.call(peer.host, port, "/v1/status", Order(remote=True), Status, ASK_LIMIT)
+            return None
+
+        answers = await asyncio.gather(*map(ask, plan.settings.peers[: plan.voters]))
+        await client.close()
+        return max(filter(None, answers), key=lambda status: status.head is not None, default=None)
 
     async def _sighting(self, find: Find) -> Sighting:
         return Sighting(self._name, str(os.getpid()), 0)

@@ -21,7 +21,9 @@ from raybootd.host import addresses, checks, folders, health, ports, quarantine
 from raybootd.host.checks import Finding
 from raybootd.host.gpus import Gpus
 from raybootd.host.health import rdma
+from raybootd.host.health.seen_working import SeenWorking
 from raybootd.rayctl import arguments, environment, internals
+from raybootd.rayctl.store import STANDING, Store
 from raybootd.rayctl.subject import subject
 from raybootd.rayctl.surprises import surprises
 
@@ -62,6 +64,7 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
         checks.shared_memory(),
         checks.locked_memory(),
         *_folders(plan),
+        *(_head_store(plan, terms.ray) if rank is not None and rank < plan.voters else []),
         _secret(plan),
         checks.gpu_count(gpus, None if exempt else plan.settings.gpus),
         checks.gpu_holders(gpus),
@@ -72,8 +75,9 @@ async def hardware(plan: Plan, rank: int | None) -> list[Finding]:
     """One look by each of the agent's own checks, and a quarantine that is in force."""
     try:
         node = folders.node_folder(folders.state_root(plan.settings.state_dir, os.environ), plan)
-        running = health.checks_of(subject(plan, rank, folders.temp_folder(node, os.environ), node))
         kept = quarantine.read(node)
+        seen = SeenWorking(node if kept else None)
+        running = health.checks_of(subject(plan, rank, folders.temp_folder(node, os.environ), node, seen))
     except (RaybootdError, OSError):
         return []  # the check of the folders says why
     found = (
@@ -130,6 +134,23 @@ def _folders(plan: Plan) -> list[Finding]:
         return [checks.disk("state folder", root), checks.disk("temp folder", temp), *unexpected]
     except RaybootdError as error:
         return [as_finding("folders", error)]
+
+
+def _head_store(plan: Plan, ray: str) -> list[Finding]:
+    """A folder that is not there yet is left for the first head to make."""
+    if not ((root := plan.settings.head_store) and os.path.lexists(root)):
+        return []
+    try:
+        Store(root, plan.cluster, ray).prove(STANDING)
+    except RaybootdError as error:
+        return [as_finding("head store", error)]
+    except OSError as error:
+        return [
+            Finding(
+                "head store", "fault", f"cannot use {root}: {error.strerror}", "mend its mount or its disk"
+            )
+        ]
+    return [Finding("head store", "ok", f"uid {os.getuid()} can read and write {root}")]
 
 
 def _secret(plan: Plan) -> Finding:

@@ -20,8 +20,11 @@ def examine(cluster: Cluster, voters: int) -> list[Finding]:
     with contextlib.suppress(RaybootdError):  # an agent of the first release has no such route
         own = cluster.ask("findings", list[Finding])
     name = socket.gethostname()
-    of_nodes = [finding for node in status.nodes for finding in _of_node(node)]
-    return [*_of_cluster(status, voters), *of_nodes, *(replace(finding, node=name) for finding in own)]
+    return [*of_status(status, voters), *(replace(finding, node=name) for finding in own)]
+
+
+def of_status(status: Status, voters: int) -> list[Finding]:
+    return [*_of_cluster(status, voters), *(finding for node in status.nodes for finding in _of_node(node))]
 
 
 def _of_cluster(status: Status, voters: int) -> Iterator[Finding]:

@@ -15,13 +15,19 @@ T = TypeVar("T")
 
 
 def call(
-    signer: Signer, host: str, port: int, path: str, message: object, kind: type[T], timeout: float
+    signer: Signer,
+    agent: tuple[str, int],
+    path: str,
+    message: object,
+    kind: type[T],
+    timeout: float,
+    insists_on_tls: bool = False,
 ) -> T:
     """An agent with --tls says so in answer to the first request, which holds no message."""
-    try:
-        return _call(signer, host, port, path, message, kind, timeout, encrypts=False)
-    except NeedsTls:
-        return _call(signer, host, port, path, message, kind, timeout, encrypts=True)
+    if not insists_on_tls:
+        with contextlib.suppress(NeedsTls):
+            return _call(signer, *agent, path, message, kind, timeout, encrypts=False)
+    return _call(signer, *agent, path, message, kind, timeout, encrypts=True)
 
 
 def _call(

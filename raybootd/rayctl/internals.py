@@ -62,7 +62,21 @@ EARLY_REGISTRATION = Feature(
 )
 # Only a head with a store uses it, so older Rays, which have neither, lose nothing.
 BARE_HEAD_AGENT = Feature("", ("ray._private.services:find_node_ids",))
-FEATURES = (ADAPTED_NODE, LOOPBACK_WORKERS, SWITCHING_CLUSTERS, EARLY_REGISTRATION, BARE_HEAD_AGENT)
+GCS_CLIENTS = Feature(
+    "test clusters have no `global_state` and no `get_gcs_client()`",
+    (
+        *_of("ray._raylet:", "GcsClient GcsClientOptions.create"),
+        "ray._private.state:GlobalState._initialize_global_state",
+    ),
+)
+FEATURES = (
+    ADAPTED_NODE,
+    LOOPBACK_WORKERS,
+    SWITCHING_CLUSTERS,
+    GCS_CLIENTS,
+    EARLY_REGISTRATION,
+    BARE_HEAD_AGENT,
+)
 
 # gRPC methods. Whether GCS has one shows when it is called; `rpc` says what happens without it.
 CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"

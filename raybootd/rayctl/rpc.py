@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from raybootd.core.demand import Request, Resources
+from raybootd.core.demand import Bundle, Capacity, Condition, Request
 from raybootd.core.events import RayNode
 from raybootd.core.hostlist import join_port
 from raybootd.rayctl import internals
@@ -16,6 +16,7 @@ DESCRIPTORS = Path(__file__).with_name("ray.binpb")
 # The whole reply of a healthy server. Comparing bytes spares every worker's agent the protobuf library's memory.
 _SERVING = b"\x08\x01"
 _DEAD = 2
+_NOT_IN = 2
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -99,17 +100,20 @@ class Rpc(NamedTuple):
         reply = await self._call(internals.GET_ALL_NODE_INFO, 2)
         return any(node.node_id.hex() == node_id for node in reply.node_info_list)
 
-    async def demand(self) -> tuple[list[Request], list[Resources]]:
+    async def demand(self) -> tuple[list[Request], list[Capacity]]:
         """What waits to be placed, and the resources of each living node."""
         state = (await self._call(internals.GET_RESOURCE_STATE, 5)).cluster_resource_state
-        requests = [Request((dict(one.request.resources_bundle),)) for one in state.pending_resource_requests]
+        requests = [Request((_bundle(one.request),)) for one in state.pending_resource_requests]
         for gang in state.pending_gang_resource_requests:
             # Its details read like "ID:STRICT_SPREAD|PENDING".
             strategy = gang.details.rpartition(":")[2].partition("|")[0] or "PACK"
-            requests.append(Request(tuple(dict(one.resources_bundle) for one in gang.requests), strategy))
+            requests.append(Request(tuple(map(_bundle, gang.requests)), strategy))
         living = (node for node in state.node_states if node.status != _DEAD)
         # Without a request, only their number matters.
-        return requests, [dict(node.total_resources) if requests else {} for node in living]
+        return requests, [
+            Capacity(dict(node.total_resources), dict(node.labels)) if requests else Capacity({})
+            for node in living
+        ]
 
     async def unregister(self, node_id: str, reason: str) -> None:
         """Mark a node dead now, where Ray alone takes up to a minute. This ends a node that is alive."""
@@ -131,6 +135,15 @@ class Rpc(NamedTuple):
         )
         if not reply.is_accepted:
             raise RayError(f"DrainNode: {reply.rejection_reason_message or 'refused'}")
+
+
+def _bundle(request: Any) -> Bundle:
+    def condition(one: Any) -> Condition:
+        return Condition(one.label_key, tuple(sorted(one.label_values)), one.operator == _NOT_IN)
+
+    selectors = tuple(tuple(map(condition, one.label_constraints)) for one in request.label_selectors)
+    # An empty selector lets every node do.
+    return Bundle(dict(request.resources_bundle), selectors if all(selectors) else ())
 
 
 def _channel(target: str) -> grpc.aio.Channel:

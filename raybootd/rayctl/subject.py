@@ -7,18 +7,15 @@ from raybootd.config.plan import Plan
 from raybootd.core.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.host import folders
 from raybootd.host.gpus import Gpus
+from raybootd.host.health.seen_working import SeenWorking
 from raybootd.host.health.subject import Subject
 from raybootd.rayctl import arguments, environment
 
 
-def subject(plan: Plan, rank: int | None, temp: Path, state: Path) -> Subject:
+def subject(plan: Plan, rank: int | None, temp: Path, state: Path, seen: SeenWorking) -> Subject:
     settings = plan.settings
     spill = arguments.user_options(plan, "worker").get("--object-spilling-directory")
-    written = [
-        temp,
-        state,
-        *map(Path, filter(None, [spill])),
-    ]
+    written = [temp, state, *map(Path, filter(None, [spill]))]
     shared = [folder for folder in written if folders.is_shared(folder)]
     return Subject(
         environment.inherited(os.environ),
@@ -26,6 +23,7 @@ def subject(plan: Plan, rank: int | None, temp: Path, state: Path) -> Subject:
         (*shared, *map(Path, filter(None, [settings.head_store]))),
         settings.check,
         uses_gpus=not (settings.dedicated_head and rank == 0),
+        seen_working=seen,
     )
 
 

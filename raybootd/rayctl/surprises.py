@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from raybootd import consent
 from raybootd.config import secret
 from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
@@ -25,6 +26,7 @@ _ONLY_UNDER_RUN = ("retries", "join_timeout", "stall_timeout")
 # Besides the settings: what raybootd itself gives to the programs that it starts.
 _OWN_VARIABLES = (
     secret.VARIABLE,
+    consent.VARIABLE,
     OWNER,
     MARK,
     *(f"RAYBOOTD_{name}" for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING")),

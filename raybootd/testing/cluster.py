@@ -18,7 +18,7 @@ from raybootd.config.secret import Keys
 from raybootd.core.messages import Status
 from raybootd.errors import RaybootdError
 from raybootd.host import ports
-from raybootd.rayctl import driver
+from raybootd.rayctl import driver, gcs_clients
 from raybootd.testing import warden
 from raybootd.testing.node import Node
 
@@ -108,6 +108,11 @@ class Cluster:
     def webui_url(self) -> str | None:
         return (url := self._status().dashboard_url) and url.removeprefix("http://")
 
+    @property
+    def global_state(self) -> Any:
+        """Ray's `GlobalState`, connected to the present head."""
+        return gcs_clients.global_state(self.address)
+
     def remaining_processes_alive(self) -> bool:
         return all(node.remaining_processes_alive() for node in self._nodes.values())
 
@@ -138,9 +143,8 @@ class Cluster:
             if wait or first:
                 self._until(lambda: rank in self._ready(), f"{node!r} to be ready", timeout=180)
             if first and (address := self.address):
-                os.environ["RAY_ADDRESS"] = (
-                    address  # as in Ray's class, a plain `ray.init()` finds the cluster
-                )
+                # As in Ray's class, a plain `ray.init()` finds the cluster.
+                os.environ["RAY_ADDRESS"] = address
         except BaseException:
             self.remove_node(node, allow_graceful=False)
             raise

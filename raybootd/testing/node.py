@@ -15,7 +15,7 @@ import psutil
 
 from raybootd.errors import RaybootdError
 from raybootd.keeper import tree
-from raybootd.rayctl import agents, handoff, logs
+from raybootd.rayctl import agents, gcs_clients, handoff, logs
 
 
 class Pid(int):
@@ -116,7 +116,7 @@ class Node:
     runtime_env_agent_port = _option("runtime_env_agent_port", int)
     node_labels = _option("labels", json.loads)
     # These clusters have no Redis.
-    redis_address = None
+    redis_address = redis_username = redis_password = None
 
     @property
     def unique_id(self) -> str:
@@ -151,6 +151,9 @@ class Node:
             "session_dir": self.get_session_dir_path(),
         }
         return {name: getattr(self, name) for name in names} | others
+
+    def get_gcs_client(self) -> Any:
+        return gcs_clients.gcs_client(self.gcs_address)
 
     def is_head(self) -> bool:
         return "gcs_server" in self._progress().pids

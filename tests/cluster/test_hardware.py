@@ -92,6 +92,9 @@ class TestAStandingCluster:
     def test_a_dead_port_and_then_a_sites_own_check(self, net):
         net.port.set(active=False)
         until(lambda: state_of(net, 2) == ("quarantined", "port 1 of mlx5_0 is down"))
+        net.agents[2].signal(signal.SIGHUP)
+        net.agents[2].says("reloaded")
+        until(lambda: "stays quarantined: port 1" in net[0].raybootd("undrain", "node2", check=False).stderr)
         net.port.set(active=True)
         net[0].raybootd("undrain", "node2")
         (net.folder / "hot-node2").touch()

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.conftest import need, need_module
+from tests.hardware import FakePort
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SMALL, until
 
 LOOK = ("--", "python", JOBS / "everywhere.py")
@@ -91,6 +92,7 @@ def test_names_that_resolve_late_or_anew_and_rank_order_that_is_not_the_names(ho
     net = hosts(2)
     files = [own_hosts_file(host, "") for host in net]
     line = (RAYBOOTD, "serve", "--peers", "gpu10,gpu9", "--silence-timeout", "2s", *SMALL, *NO_DASHBOARD)
+    line += ("--tls",)  # the new address needs a new certificate too
     agents = [host.start(*line) for host in net]
     agents[0].says("gpu10 does not resolve")
     for file in files:
@@ -278,6 +280,10 @@ def test_doctors_find_the_odd_ones_out(hosts, fake_gpus):
     assert [doctor.wait() for doctor in healthy] == [0] * 5
 
     net[1].sh("ip link set eth0 mtu 1400")
+    for host in net:
+        for device in ("mlx5_0", "mlx5_1"):
+            FakePort(net.folder / host.name, device, active=(host.index, device) != (3, "mlx5_1"))
+        host.run("mount", "--bind", net.folder / host.name, "/sys/class")
     (net.folder / "sitecustomize.py").write_text(
         "import time\nnow = time.time\ntime.time = lambda: now() + 90\n"
     )
@@ -288,6 +294,7 @@ def test_doctors_find_the_odd_ones_out(hosts, fake_gpus):
     for words in (
         "node2 has 7 GPUs; the other 3 have 8",
         "node1 has MTU 1400",
+        "node3 has active RDMA ports: 1 at 400 Gb/sec; the other 3 have 2 at 400 Gb/sec",
         "clock is 90s ahead",
         "no doctor on node4",
     ):

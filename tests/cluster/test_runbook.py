@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,14 @@ def test_the_dashboard_and_a_handover(net):
 
 def test_change_the_secret_while_a_host_is_off(net):
     net[3].run("systemctl", "stop", "raybootd")
+    stopped = json.loads(net[3].raybootd("doctor", "--json", check=False).stdout)["findings"]
+    texts = {(finding["check"], finding["node"]): finding["text"] for finding in stopped}
+    assert texts["state folder", "node3"].startswith("/var/lib/raybootd has")
+    assert (texts["node", "node3"], ("cluster", "node2") in texts) == (
+        "raybootd does not run on this host",
+        True,
+    )
+    assert "reach" not in {check for check, _ in texts}
     old = net[1].sh("cat /etc/raybootd/secret")
     follow(net, "Change the secret")
     until(lambda: "the old one is refused" in net[1].run("journalctl", "--unit=raybootd").stdout)
@@ -158,7 +167,11 @@ def test_the_history_has_it_all_and_the_hook_heard_it(net):
         f"root ran `raybootd {line}`" for line in ("handover node2", "drain node0", "remove node0")
     ]
     assert {"head", "join", "reload", "fault", "working"} <= {event["kind"] for event in told}
-    assert told[-1]["seconds"]["working"] > told[-1]["seconds"]["recovering"] > 0
+    # How the time divides depends on the machine's speed. But all of it is accounted for.
+    seconds, began = told[-1]["seconds"], next(event for event in told if event["kind"] == "head")
+    lasted = datetime.fromisoformat(told[-1]["time"]) - datetime.fromisoformat(began["time"])
+    assert [activity for activity, spent in seconds.items() if spent] == ["forming", "working", "recovering"]
+    assert sum(seconds.values()) == pytest.approx(lasted.total_seconds(), abs=1)
     heard = [
         json.loads(line)
         for line in (net.folder / "shared/raybootd/logs/events.jsonl").read_text().splitlines()

@@ -38,6 +38,7 @@ class TestAStandingCluster:
         assert sorted(line for line in text.splitlines() if not line.startswith(" ")) == [
             "2 subprocesses on node[0-1] in decode (<string>:2)",
             "2 workers on node[0-1] in fetch (<string>:7)",
+            f"the driver on node0, pid {net.driver.pid}, in ray.get (<string>:11)",
         ]
         answer = net[0].raybootd("stacks", "--json", "node1").stdout
         assert "hunter2" not in answer + text
@@ -52,6 +53,11 @@ class TestAStandingCluster:
         net.driver.signal(9)
         until(lambda: net[0].status()["waiting"] is None)
         assert net.agents[0].err.count(line) == 1
+
+    def test_so_is_a_task_whose_labels_no_node_has(self, net):
+        job = "import ray; ray.get(ray.remote(label_selector={'zone': 'in(x,y)'})(lambda: 1).remote())"
+        net[1].start(RAYBOOTD, "exec", "--", "python", "-c", job)
+        net.agents[0].says("waiting for a node with the labels zone=x|y; the cluster has none")
 
     def test_a_node_that_does_not_answer_is_listed(self, net):
         net[1].power_off()

@@ -79,7 +79,9 @@ class TestAStandingCluster:
         with capture(net) as seen:
             before = net[1].driver("counters.py", "make", "node1", "node2")
             assert net[1].driver("marked.py") == [True] * 3
-            each = net.login.raybootd("each", *outside, "--", "echo", WORDS["data"])
+            gang = net[2].raybootd("gang", "--replicas", "2", "--", "echo", WORDS["data"])
+            assert gang.stdout.count(WORDS["data"]) == 2
+            each = net.login.raybootd("each", *outside, "--tls", "--", "echo", WORDS["data"])
             assert each.stdout.count(WORDS["data"]) >= 3
             client = net.login.raybootd("exec", *outside, "--", "python", "-c", CLIENT.format("10.77.0.10"))
             assert WORDS["data"] in client.stdout
@@ -114,8 +116,10 @@ class TestAStandingCluster:
         assert (node.wait(), "has --tls, but this node has not" in node.last_line) == (69, True)
 
 
-def test_a_node_with_it_is_refused_by_a_head_without(hosts):
+def test_a_node_or_a_command_with_it_is_refused_by_a_head_without(hosts):
     net = hosts(2)
     net.everywhere("serve", *NO_DASHBOARD, hosts=net[:1])
     (node,) = net.everywhere("serve", "--tls", hosts=net[1:])
     assert (node.wait(), "has no --tls, but this node has" in node.last_line) == (69, True)
+    status = net.login.raybootd("status", "--tls", "--peers", "node0", check=False)
+    assert (status.returncode, "has no --tls" in status.stderr) == (69, True)

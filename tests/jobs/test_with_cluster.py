@@ -49,6 +49,10 @@ def test_nodes_faults_and_failover(raybootd_cluster):
         cluster.address,
     )
     assert second.node_labels["zone"] == "b"
+    assert {node["NodeID"] for node in cluster.global_state.node_table()} == {
+        node.node_id for node in cluster.list_all_nodes()
+    }
+    assert len(second.get_gcs_client().get_all_node_info()) == 3
     with pytest.raises(RaybootdError, match=r"cannot start: .*(object_store_memory|object store)"):
         cluster.add_node(object_store_memory=1)
 

@@ -56,7 +56,8 @@ class Agent:
         if self.rank is not None and self.rank < config.voters:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
             record = host.vote[1] if usable else self.saved.vote or VoterRecord()
-        post(events.Connected(record, None if self.saved.topology else host.quarantine, host.topology))
+        quarantine = None if self.saved.topology else host.quarantine
+        post(events.Connected(record, quarantine, host.topology, host.rdma_ports))
         self.look()
         post(events.HostChecked())
         if not self.saved.address:

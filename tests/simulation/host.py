@@ -30,6 +30,7 @@ class Host:
         # What its health check finds, and the quarantine file.
         self.findings, self.quarantine = (), None
         self.topology = "", ""
+        self.rdma_ports = ""
         # The outcome with which each of its lives has ended.
         self.exits = []
         self.store_problem = ""

@@ -9,10 +9,12 @@ import pytest
 from raybootd.core.findings import HealthFinding
 from raybootd.host import health
 from raybootd.host.health import amd, nvidia, rdma, site
+from raybootd.host.health.seen_working import SeenWorking
 from raybootd.host.health.subject import Subject
 from raybootd.launchers import make_plan
 from tests.conftest import need
 from tests.hardware import FakeGpus, FakePort
+from tests.hosts import until
 
 
 def seen(findings):
@@ -24,9 +26,10 @@ async def gpus(tmp_path):
     need("gcc")
     gpus, watches = FakeGpus(tmp_path, count=3), []
 
-    def watch(limit=30, **env):
+    def watch(limit=30, seen_working=None, **env):
         row = health.TABLE[0]._replace(limit=limit)
-        watches.append(running := health.Running(row, nvidia.Watch(Subject(os.environ | gpus.env | env))))
+        subject = Subject(os.environ | gpus.env | env, seen_working=seen_working or SeenWorking())
+        watches.append(running := health.Running(row, nvidia.Watch(subject)))
 
         async def look():
             running.hurry()
@@ -112,6 +115,21 @@ def test_only_a_port_that_was_active_is_judged(tmp_path):
     ]
     shutil.rmtree(port.path.parents[1])
     assert seen(look()) == [("fault", "port 1 of mlx5_0 is down")]
+
+
+async def test_the_next_agent_knows_which_ports_and_links_were_up_unless_it_begins_afresh(gpus, tmp_path):
+    async def faults(seen_working):
+        look = rdma.make(Subject({}, sysfs=tmp_path, seen_working=seen_working)).look
+        look()
+        return [text for _, text in seen(look()) + await gpus.watch(seen_working=seen_working)()]
+
+    port = FakePort(tmp_path / "class")
+    assert await faults(SeenWorking(tmp_path)) == []
+    until(lambda: SeenWorking(tmp_path).of("nvidia"), every=0.01)
+    port.set(active=False)
+    gpus.fail("link", 1)
+    assert await faults(SeenWorking(tmp_path)) == ["port 1 of mlx5_0 is down", "GPU 1 has lost NVLink 1"]
+    assert await faults(SeenWorking(tmp_path, afresh=True)) == []
 
 
 def test_a_link_that_is_back_explains_a_failure_and_the_third_time_takes_the_node_out(tmp_path):

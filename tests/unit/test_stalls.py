@@ -9,7 +9,7 @@ import pytest
 
 from raybootd import consent
 from raybootd.core import stacks
-from raybootd.core.demand import Request, never_met
+from raybootd.core.demand import Bundle, Capacity, Condition, Request, never_met
 from raybootd.core.stacks import Frame, Group, NodeStacks, Stack
 from raybootd.host.stacks import loops, watch
 from raybootd.host.stacks.processes import JobProcess
@@ -47,26 +47,60 @@ def test_the_reply_stays_small_when_a_thousand_nodes_all_differ():
     assert len(msgspec.json.encode(found)) < 100_000
 
 
+TWO_ZONES = [Capacity({"GPU": 4, "CPU": 8}, {"zone": name}) for name in "ab"]
+
+
+def zone(*names, negated=False):
+    return ((Condition("zone", names, negated),),)
+
+
 @pytest.mark.parametrize(
     ("asked", "words"),
     [
-        (Request(({"GPU": 8},) * 2, "PACK"), "waiting for 2 bundles of 8 GPUs; the largest node has 4 GPUs"),
-        (Request(({"GPU": 3},) * 3, "PACK"), "waiting for 3 bundles of 3 GPUs; all nodes together hold 2"),
         (
-            Request(({"GPU": 1},) * 3, "STRICT_SPREAD"),
+            Request((Bundle({"GPU": 8}),) * 2, "PACK"),
+            "waiting for 2 bundles of 8 GPUs; the largest node has 4 GPUs",
+        ),
+        (
+            Request((Bundle({"GPU": 3}),) * 3, "PACK"),
+            "waiting for 3 bundles of 3 GPUs; all nodes together hold 2",
+        ),
+        (
+            Request((Bundle({"GPU": 1}),) * 3, "STRICT_SPREAD"),
             "each on a node of its own; the cluster has 2 such nodes",
         ),
-        (Request(({"GPU": 3},) * 2, "STRICT_PACK"), "6 GPUs in all on one node; no node has all of that"),
-        (Request(({"disk": 1},)), "waiting for a task or actor of 1 'disk'; the largest node has 0 'disk'"),
+        (
+            Request((Bundle({"GPU": 3}),) * 2, "STRICT_PACK"),
+            "6 GPUs in all on one node; no node has all of that",
+        ),
+        (
+            Request((Bundle({"disk": 1}),)),
+            "waiting for a task or actor of 1 'disk'; the largest node has 0 'disk'",
+        ),
+        (
+            Request((Bundle({}, zone("c")),)),
+            "waiting for a node with the labels zone=c; the cluster has none",
+        ),
+        (Request((Bundle({}, zone("a", "b", negated=True)),)), "labels zone!=a|b; the cluster has none"),
+        (
+            Request((Bundle({"GPU": 4}, zone("a")),) * 2, "PACK"),
+            "all nodes together hold 1 (counting only nodes with the labels zone=a)",
+        ),
     ],
 )
 def test_a_request_that_can_never_be_met_is_put_in_words(asked, words):
-    assert words in never_met([asked], [{"GPU": 4, "CPU": 8}] * 2)
+    assert words in never_met([asked], TWO_ZONES)
 
 
 def test_a_request_that_only_waits_its_turn_is_not():
-    asked = [Request(({"GPU": 0.1},) * 80, "PACK"), Request(({"GPU_group_0_ab": 1},))]
-    assert never_met(asked, [{"GPU": 4}] * 2) == ""
+    asked = [Request((Bundle({"GPU": 0.1}),) * 80, "PACK"), Request((Bundle({"GPU_group_0_ab": 1}),))]
+    asked += [
+        Request(
+            (Bundle({"GPU": 4}, zone("a")), Bundle({"GPU": 4}, zone("a", negated=True))), "STRICT_SPREAD"
+        ),
+        Request((Bundle({"GPU": 4}, zone("c") + zone("b")),)),
+    ]
+    assert never_met(asked, TWO_ZONES) == ""
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,13 @@ class StackReader:
     # On every node
 
     async def own_stacks(self, order: Order) -> NodeStacks:
-        from raybootd.host.stacks import watch
+        """A driver that a user has started is shown here, but its movement is not the command's."""
+        from raybootd.host.stacks import processes, watch
 
-        return await self._read(watch.stacks)
+        logs = self._context.folders.ray_temp("ray") / "session_latest" / "logs"
+        return await self._read(
+            lambda name, found: watch.stacks(name, found + processes.other_drivers(os.getppid(), logs))
+        )
 
     async def own_movement(self, order: Order) -> NodeStacks:
         from raybootd.host.stacks import watch

@@ -2,14 +2,26 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.effects import LookAgain, StoreQuarantine
 from raybootd.core.events import HealthLooked, LookedAgain
 from raybootd.host import health, quarantine
+from raybootd.host.health import rdma
+from raybootd.host.health.seen_working import SeenWorking
+from raybootd.host.threads import Lane
 from raybootd.rayctl.subject import subject
 
 STORE_RETRY = 5.0
+PORTS_LIMIT = 1.0
+
+
+async def active_rdma_ports() -> str:
+    """Empty if the driver is slow to tell, since the node's start waits for this."""
+    with contextlib.suppress(OSError):
+        return await Lane(PORTS_LIMIT).run(rdma.summary, Path("/sys"))
+    return ""
 
 
 class _Schedule:
@@ -52,9 +64,14 @@ class Hardware:
     async def start(self) -> None:
         """Returns once every check has looked."""
         context, folders = self._context, self._context.folders
-        checks = await asyncio.to_thread(
-            lambda: health.checks_of(subject(context.plan, context.me.rank, folders.temp, folders.state))
-        )
+        # Hardware may have been taken out while the node was down. But a quarantine must not end for that alone.
+        afresh = context.me.first_agent and not context.snapshot.report.quarantine
+
+        def make_checks() -> list[health.Running]:
+            seen = SeenWorking(folders.state, afresh)
+            return health.checks_of(subject(context.plan, context.me.rank, folders.temp, folders.state, seen))
+
+        checks = await asyncio.to_thread(make_checks)
         self._schedules = [_Schedule(context, check) for check in checks]
         for schedule in self._schedules:
             context.start(schedule.run())

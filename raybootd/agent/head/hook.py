@@ -1,9 +1,7 @@
 """`--on-event`: one call at a time and in order, so that a hook that is slow or fails costs only its own events."""
 
 import asyncio
-import contextlib
 import os
-import signal
 import time
 from collections import deque
 
@@ -12,13 +10,12 @@ import msgspec
 from raybootd.agent.context import HOOK_WORK, Context, Handlers
 from raybootd.core.effects import CallHook
 from raybootd.core.units import show_duration, show_exit
-from raybootd.host import history
+from raybootd.host import history, shell
 from raybootd.rayctl import environment
 
 LIMIT = 30.0
 MOST_WAITING = 1000
 COMPLAINT_GAP = 60.0
-_LAST_BYTES = 300
 
 
 class Hook:
@@ -51,27 +48,14 @@ class Hook:
         self._running = False
 
     async def _call(self, event: history.Event) -> str:
-        """What went wrong, if anything did. Files in memory stand in for pipes, on which a hook could block."""
-        with (
-            os.fdopen(os.memfd_create("event"), "w+b") as given,
-            os.fdopen(os.memfd_create("said"), "w+b") as said,
-        ):
-            given.write(msgspec.json.encode(event) + b"\n")
-            given.seek(0)
-            child = await asyncio.create_subprocess_shell(
-                self._context.plan.settings.on_event or "",
-                env=environment.inherited(os.environ) | {"RAYBOOTD_CLUSTER": self._context.plan.cluster},
-                stdin=given,
-                stdout=said,
-                stderr=said,
-                start_new_session=True,
-            )
-            try:
-                status = await asyncio.wait_for(child.wait(), LIMIT)
-            except TimeoutError:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                return f"did not end within {show_duration(LIMIT)}, and was killed"
-            said.seek(max(0, said.seek(0, os.SEEK_END) - _LAST_BYTES))
-            last = said.read().decode(errors="replace").strip().splitlines()[-1:]
-            return ": ".join([show_exit(status), *last]) if status else ""
+        """What went wrong, if anything did."""
+        plan = self._context.plan
+        env = environment.inherited(os.environ) | {"RAYBOOTD_CLUSTER": plan.cluster}
+        call = shell.run(
+            plan.settings.on_event or "", env, msgspec.json.encode(event) + b"\n", spares_children=True
+        )
+        try:
+            status, last_line = await asyncio.wait_for(call, LIMIT)
+        except TimeoutError:
+            return f"did not end within {show_duration(LIMIT)}, and was killed"
+        return ": ".join(filter(None, (show_exit(status), last_line))) if status else ""

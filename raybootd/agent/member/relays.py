@@ -68,7 +68,7 @@ class Relays:
         agent, port = (head.session.address, head.agent_port), head.session.dashboard_port
         if wanted := tunnel.header(request, tunnel.FORWARD_TO):
             address, _, text = wanted.partition(" ")
-            nodes = await context.ask("stacks", Order())
+            nodes = await context.ask("agents", Order())
             agents = dict(nodes.agents.values()) if isinstance(nodes, AskNodes) else {}
             if address not in agents or not text.isdecimal():
                 raise RaybootdError(f"no node has the address {address}")

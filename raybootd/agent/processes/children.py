@@ -141,8 +141,7 @@ class Children:
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     def _env(self) -> dict[str, str]:
-        own = variables.cluster_env(self._context) | consent.variables(os.getppid())
-        return node_variables.marked(environment.inherited(os.environ) | own)
+        return node_variables.marked(environment.inherited(os.environ) | variables.cluster_env(self._context))
 
     def _ask_keeper(
         self, spawn: effects.Spawn, argv: tuple[str, ...], env: dict[str, str], log: object, note: object

@@ -107,6 +107,7 @@ class Head:
         everyone_came = len(roster.members) >= len(state.config.expected)
         if self.rendezvous.knows_everyone and (everyone_came or state.passed(self._began + RETURN_LIMIT)):
             self.rendezvous.quarantines.decide()
+            self.rendezvous.rdma_ports.decide()
         if roster.seats.gathering and (everyone_came or state.passed(self._began + GATHERING)):
             roster.seats.gathering = False
             if roster.seats.are_open:
@@ -149,9 +150,9 @@ class Head:
 
     def _has_one_secret(self) -> bool:
         """Worked out only while some node has two, and once the members have found their way back."""
-        living = [member.report for member in self.roster.members.values() if not member.gone]
-        if not any(report.has_former_secret for report in living):
+        if not self.rendezvous.have_former_secret:
             return False
+        living = [member.report for member in self.roster.members.values() if not member.gone]
         ours = self._state.profile.get("secret")
         all_back = self._state.passed(self._began + RETURN_LIMIT) and self.rendezvous.knows_everyone
         return all_back and all(report.profile.get("secret") == ours for report in living)

@@ -36,7 +36,7 @@ class AskNode(Struct, frozen=True):
 
 
 class AskNodes(Struct, frozen=True):
-    """The reply to `stacks` and `events`, which each node must read for itself."""
+    """Where each node's agent listens, and which nodes are lost."""
 
     agents: dict[str, tuple[str, int]]
     silent: dict[str, str]
@@ -84,14 +84,14 @@ class Orders:
         troubles = bool(head.stall), bool(head.demand.hopeless)
         return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles)
 
-    def stacks(self, order: Order) -> AskNodes:
+    def agents(self, order: Order) -> AskNodes:
         roster = self._roster
         members = [self._member(name, may_be_gone=True) for name in order.names] or roster.members.values()
         agents = {m.name: (m.report.address, m.report.port) for m in members if not m.gone}
         return AskNodes(agents, {m.name: "does not answer" for m in members if m.lost})
 
-    def events(self, order: Order) -> AskNodes:
-        return self.stacks(order)
+    # Each node reads its own.
+    stacks = events = agents
 
     def wait(self, order: Order) -> Answer:
         nodes = self._roster.needed if order.nodes is None else order.nodes

@@ -9,6 +9,7 @@ from raybootd.core.effects import CheckRival, Reply, Say
 from raybootd.core.events import RivalChecked
 from raybootd.core.head.history import History
 from raybootd.core.head.quarantines import Quarantines
+from raybootd.core.head.rdma_ports import RdmaPorts
 from raybootd.core.messages import Assignment, ClusterState, Fault, Join, JoinReply, Leader, Outcome, Session
 from raybootd.core.roster import admission, summary
 from raybootd.core.roster.member import Effect, Limits, Member, Unregister
@@ -57,8 +58,11 @@ class Rendezvous:
         self.roster.profile = state.profile
         self.roster.seats.gathering = config.maximum is not None and len(config.expected) > config.maximum
         self.quarantines = Quarantines(state, self.roster, memory)
+        self.rdma_ports = RdmaPorts(state)
         self.notice = Notice(lead, outcome=memory.outcome)
         self.progress = summary.progress(self.roster)
+        # The ranks that still accept the secret from before their reload.
+        self.have_former_secret: set[int] = set()
         # For the table: members whose new raylet Ray has not been asked about, and nodes to mark dead.
         self.unchecked: dict[int, Member] = {}
         self.to_unregister: dict[str, str] = {}
@@ -134,6 +138,11 @@ class Rendezvous:
         self.history.reported(member, before, join)
         member.reported_at = join.sent
         self.quarantines.reported(member)
+        self.rdma_ports.reported(member)
+        if report.has_former_secret:
+            self.have_former_secret.add(member.rank)
+        else:
+            self.have_former_secret.discard(member.rank)
         self.roster.poll_opened(member)
         self._held[number] = member, join
         self._held_by_rank.setdefault(member.rank, []).append(number)

@@ -15,7 +15,7 @@ class Watch:
     def __init__(self, subject: Subject) -> None:
         self._environ, self._listed = dict(subject.environ), gpus.listed(subject.environ)
         self._child: asyncio.subprocess.Process | None = None
-        self._crashed = False
+        self._seen, self._crashed = subject.seen_working, False
 
     async def look(self) -> list[HealthFinding]:
         """Returns with the child's next line: at once after an Xid, and otherwise every few seconds."""
@@ -23,9 +23,9 @@ class Watch:
             await asyncio.sleep(5)
         if self._child is None:
             # By its path, so that it imports nothing of raybootd's and stays small.
-            script = Path(__file__).with_name("nvml_watch.py")
+            script = str(Path(__file__).with_name("nvml_watch.py"))
             self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", script, json.dumps(self._listed)),
+                *(sys.executable, "-P", script, json.dumps(self._listed), *self._seen.of("nvidia")),
                 env=self._environ,
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
@@ -38,7 +38,9 @@ class Watch:
         if self._crashed:
             self._child = None
             return [HealthFinding("warning", "NVML crashes, so the GPUs cannot be checked")]
-        return [HealthFinding(*fields) for fields in json.loads(line)]
+        findings, links = json.loads(line)
+        self._seen.add("nvidia", links)
+        return [HealthFinding(*fields) for fields in findings]
 
     def hurry(self) -> None:
         if self._child and self._child.stdin:

@@ -1,7 +1,9 @@
-"""Listens to NVML: `python nvml_watch.py GPUS`, where GPUS is the JSON list of the node's GPUs, or null for all.
+"""Listens to NVML: `python nvml_watch.py GPUS [LINK...]`. It ends when standard input closes.
 
-It prints a JSON line of findings, each `[severity, text, xid, once]`: after an Xid, when a line comes on
-standard input, and otherwise every few seconds. It ends when standard input closes.
+GPUS is the JSON list of the node's GPUs, or null for all. Each LINK is an NVLink that has been up, as `GPU/LINK`.
+
+It prints a line of JSON after an Xid, when a line comes on standard input, and otherwise every few seconds. That
+holds its findings, each as `[severity, text, xid, once]`, and the links that have been up.
 """
 
 import contextlib
@@ -82,10 +84,11 @@ def xid_finding(index: int, xid: int) -> Finding:
 
 
 class Gpu:
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, links: list[str]) -> None:
         self.index = index
         self.handle: Any = None
-        self._links_up: set[int] | None = None
+        self.were_up = {int(link.partition("/")[2]) for link in links if link.startswith(f"{index}/")}
+        self._links_surveyed = False
         # A GPU that fails from the start gets no benefit of the doubt.
         self._errors = PERSISTS - 1
         self._slowed = 0
@@ -144,10 +147,10 @@ class Gpu:
             yield "fault", "has a memory row that it could not remap"
         elif pending:
             yield "warning", "has a memory row that waits for a reset to be remapped"
-        links = range(pynvml.NVML_NVLINK_MAX_LINKS) if self._links_up is None else self._links_up
+        links = self.were_up if self._links_surveyed else range(pynvml.NVML_NVLINK_MAX_LINKS)
         up = {link for link in links if _ask(pynvml.nvmlDeviceGetNvLinkState, self.handle, link)}
-        self._links_up = up | (self._links_up or set())
-        if down := self._links_up - up:
+        self.were_up, self._links_surveyed = self.were_up | up, True
+        if down := self.were_up - up:
             yield "fault", f"has lost NVLink {', '.join(map(str, sorted(down)))}"
         reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, self.handle) or 0
         self._slowed = self._slowed + 1 if reasons & _SLOWDOWNS else 0
@@ -179,23 +182,22 @@ def _xids(gpus: list[Gpu], events: Any, wait: float) -> list[Finding]:
     return list(dict.fromkeys(found))
 
 
-def _print(findings: list[Finding]) -> None:
-    print(json.dumps(findings), flush=True)
+def _print(findings: list[Finding], gpus: list[Gpu]) -> None:
+    links = [f"{gpu.index}/{link}" for gpu in gpus for link in gpu.were_up]
+    print(json.dumps([findings, links]), flush=True)
 
 
-def main(listed: list[str] | None) -> None:
+def main(listed: list[str] | None, links: list[str]) -> None:
     while True:
         try:
             pynvml.nvmlInit()
-            gpus = [gpu for gpu in map(Gpu, range(pynvml.nvmlDeviceGetCount())) if gpu.is_among(listed)]
+            every_gpu = (Gpu(index, links) for index in range(pynvml.nvmlDeviceGetCount()))
+            gpus = [gpu for gpu in every_gpu if gpu.is_among(listed)]
             break
         except pynvml.NVMLError as error:
             severity = "fault" if error.value in _LOST else "warning"
-            _print(
-                []
-                if error.value in _WILL_NOT_TELL
-                else [(severity, f"NVML does not start ({error})", 0, False)]
-            )
+            failure = (severity, f"NVML does not start ({error})", 0, False)
+            _print([] if error.value in _WILL_NOT_TELL else [failure], [])
             _is_asked(10 * POLL_PERIOD)
     events, count = None, max((gpu.index + 1 for gpu in gpus), default=0)
     with contextlib.suppress(pynvml.NVMLError):
@@ -205,14 +207,14 @@ def main(listed: list[str] | None) -> None:
             count = pynvml.nvmlDeviceGetCount()
         standing = [finding for gpu in gpus for finding in gpu.poll(count, events)]
         # An Xid that came meanwhile says more than its consequences, so it goes first.
-        _print((_xids(gpus, events, 0) if events else []) + standing)
+        _print((_xids(gpus, events, 0) if events else []) + standing, gpus)
         due = time.monotonic() + POLL_PERIOD
         while time.monotonic() < due and not _is_asked(0 if events else EVENT_WAIT):
             # Said before the next poll, which may hang on that very GPU.
             if events and (xids := _xids(gpus, events, EVENT_WAIT)):
-                _print(xids + standing)
+                _print(xids + standing, gpus)
                 break
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(json.loads(sys.argv[1]), sys.argv[2:])

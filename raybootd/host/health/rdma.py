@@ -1,6 +1,7 @@
 """InfiniBand and RoCE ports. One that was never active is uncabled or for management, and is not judged."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,21 +40,23 @@ def is_active(port: Path) -> bool | None:
 
 def summary(sysfs: Path) -> str:
     """For comparing hosts: `8 at 400 Gb/sec`. Empty on a host without such ports."""
-    rates = [read(port / "rate").partition(" (")[0] for port in ports(sysfs) if is_active(port)]
-    return ", ".join(f"{rates.count(rate)} at {rate}" for rate in sorted(set(rates))) or "0" * bool(
-        ports(sysfs)
-    )
+    every_port = ports(sysfs)
+    rates = Counter(read(port / "rate").partition(" (")[0] for port in every_port if is_active(port))
+    if every_port and not rates:
+        return "0"
+    return ", ".join(f"{count} at {rate}" for rate, count in sorted(rates.items()))
 
 
 class Ports:
-    def __init__(self, sysfs: Path) -> None:
-        self._sysfs = sysfs
-        self._were_active: dict[Path, _History] = {}
+    def __init__(self, subject: Subject) -> None:
+        self._sysfs, self._seen = subject.sysfs, subject.seen_working
+        self._were_active = {port: _History(None) for port in map(Path, sorted(self._seen.of("rdma")))}
 
     def look(self) -> list[HealthFinding]:
         for port in ports(self._sysfs):
             if port not in self._were_active and is_active(port):
                 self._were_active[port] = _History(_downs(port))
+        self._seen.add("rdma", map(str, self._were_active))
         return [finding for port, history in self._were_active.items() if (finding := _judge(port, history))]
 
 
@@ -87,4 +90,4 @@ def _judge(port: Path, history: _History) -> HealthFinding | None:
 
 
 def make(subject: Subject) -> Ports | None:
-    return Ports(subject.sysfs) if ports(subject.sysfs) else None
+    return Ports(subject) if ports(subject.sysfs) or subject.seen_working.of("rdma") else None

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from raybootd.host.health.seen_working import SeenWorking
 
 
-class Subject(NamedTuple):
+class Subject(Struct, frozen=True):
     # For the GPUs that this node was given, and for a site's own checks.
     environ: Mapping[str, str]
     # Local folders that Ray and raybootd write to, and those that other nodes share.
@@ -14,6 +17,7 @@ class Subject(NamedTuple):
     site_checks: tuple[tuple[str, str], ...] = ()
     uses_gpus: bool = True
     sysfs: Path = Path("/sys")
+    seen_working: SeenWorking = field(default_factory=SeenWorking)
 
 
 def read(file: Path) -> str:

@@ -3,12 +3,17 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from raybootd.core.stacks import ProcessKind
 from raybootd.keeper import tree
 
 _NOT_AT_WORK = ("IDLE", "DashboardAgent", "RuntimeEnvAgent", "SPILL", "RESTORE", "DELETE")
+# The kernel gives its boot time in whole seconds.
+_CLOCK_SLACK = 1.0
 
 
 class JobProcess(NamedTuple):
@@ -43,6 +48,28 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
             raylets.add(process.pid)  # a wrapper, such as `uv run`
     zombies = {process.pid for family in families.values() for process in family if process.state == "Z"}
     return [process for process in found.values() if process.pid not in zombies]
+
+
+def other_drivers(keeper: int, ray_logs: Path) -> list[JobProcess]:
+    """Those that a user has started on this host, as with `raybootd exec`. Ray names each one's log by its pid."""
+    processes = tree.everyone()
+    ours = {p.pid for p in tree.with_descendants((p for p in processes if p.pid == keeper), processes)}
+    logs = {log.stem.rpartition("_")[2]: log for log in ray_logs.glob("python-core-driver-*.log")}
+    drivers = [
+        p for p in processes if p.pid not in ours and (log := logs.get(str(p.pid))) and _wrote(p.pid, log)
+    ]
+    return [
+        _describe(process, "driver" if process in drivers else "subprocess", "")
+        for process in dict.fromkeys(tree.with_descendants(drivers, processes))
+        if process.state != "Z"
+    ]
+
+
+def _wrote(pid: int, log: Path) -> bool:
+    """A process that began after the log's last line only has the pid of a driver that has ended."""
+    with contextlib.suppress(OSError, psutil.Error):
+        return psutil.Process(pid).create_time() <= log.stat().st_mtime + _CLOCK_SLACK
+    return False
 
 
 def _describe(process: tree.Process, kind: ProcessKind, name: str) -> JobProcess:
