@@ -40,7 +40,7 @@ class Cluster(NamedTuple):
     def ask(self, route: str, kind: type[T], **arguments: Any) -> T:
         problems: list[RaybootdError] = []
         order = Order(remote=not self.folders, user=_user(), **arguments)
-        signer = Signer(self.keys.signing, self.name)
+        signer = Signer(self._present_keys().signing, self.name)
         for agent in list(self.endpoints):
             try:
                 answer = blocking.call(
@@ -55,10 +55,12 @@ class Cluster(NamedTuple):
 
     def keys_in_force(self, answer: Answer) -> Keys:
         """Given the answer to `env`. Ray's keys are those of an earlier secret until the cluster has been restarted."""
-        if self.folders:
-            found = _read_contact(self.folders[0])
-            return found.keys if found else self.keys
-        return self.keys.adopting(answer.sealed)
+        return self._present_keys() if self.folders else self.keys.adopting(answer.sealed)
+
+    def _present_keys(self) -> Keys:
+        """On one of its hosts, a command that runs for long follows a change of the secret."""
+        found = _read_contact(self.folders[0]) if self.folders else None
+        return found.keys if found else self.keys
 
     def variables(self, for_pid: int = 0) -> dict[str, str]:
         """The cluster's address and token, for Ray. They hold while that process lives, or else this one."""

@@ -18,6 +18,7 @@ from raybootd.access import Cluster
 from raybootd.config.secret import Keys
 from raybootd.core.messages import Answer
 from raybootd.net import probes, tunnel
+from raybootd.net.signing import OtherSecret
 
 # Longer than a failover with a head store takes.
 PATIENCE = 60.0
@@ -49,7 +50,10 @@ class Forwarder:
     async def _dial(self, request: bytes) -> tuple[tunnel.Stream, bytes]:
         async with self._asking:
             if time.monotonic() > self._asked_at + ADDRESS_KEPT:
-                self._answer = await asyncio.to_thread(self._cluster.ask, "env", Answer)
+                try:
+                    self._answer = await asyncio.to_thread(self._cluster.ask, "env", Answer)
+                except OtherSecret as error:
+                    raise tunnel.Forbidden(f"{error}, and start this command again") from None
                 self._asked_at = time.monotonic()
         keys = self._cluster.keys_in_force(self._answer)
         if self._signs_in and keys.ray_token:

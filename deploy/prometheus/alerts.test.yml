@@ -38,6 +38,12 @@ tests:
         values: 0x10
       - series: 'raybootd_voters{cluster="lone"}'
         values: 1x10
+      - series: 'raybootd_failover_possible{cluster="planned"}'
+        values: 0x10
+      - series: 'raybootd_voters{cluster="planned"}'
+        values: 3x10
+      - series: 'raybootd_voters_drained{cluster="planned"}'
+        values: 1x10
     alert_rule_test:
       - { eval_time: 3m, alertname: RayFailoverImpossible, exp_alerts: [] }
       - eval_time: 8m

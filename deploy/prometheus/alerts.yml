@@ -14,7 +14,7 @@ groups:
         annotations:
           summary: "{{ $labels.cluster }} is below its minimum of nodes; see `raybootd why`"
       - alert: RayFailoverImpossible
-        expr: max by (cluster) (raybootd_failover_possible == 0 and raybootd_voters > 1) == 0
+        expr: max by (cluster) (raybootd_failover_possible == 0 and raybootd_voters > 1 unless raybootd_voters_drained > 0) == 0
         for: 5m
         labels: { severity: warning }
         annotations:

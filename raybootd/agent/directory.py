@@ -118,11 +118,13 @@ class Directory:
         raise next((error for error in errors if isinstance(error, Foreign)), errors[0])
 
     async def ask_by_name(self, name: str) -> Sighting | None:
-        """For a host that may be among the peers no longer."""
+        """For a former voter, which may be among the peers no longer."""
         (peer,) = expand(name)
         for port in (peer.port,) if peer.port else self._plan.ports:
             try:
-                return await self.client.call(peer.host, port, "/v1/find", Find(), Sighting, TIMEOUT)
+                return await self.client.call(
+                    peer.host, port, "/v1/find", Find(with_decisions=True), Sighting, TIMEOUT
+                )
             except RaybootdError as error:
                 if isinstance(error, Unreachable) and not error.refused:
                     break

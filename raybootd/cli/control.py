@@ -10,6 +10,7 @@ import time
 from raybootd import access
 from raybootd.cli import private_code
 from raybootd.cli.parser import Arguments
+from raybootd.config.settings import Settings
 from raybootd.core.messages import Answer, Status
 from raybootd.core.units import show_duration
 from raybootd.errors import RaybootdError, UsageError
@@ -18,6 +19,7 @@ from raybootd.net.signing import Foreign, Unreachable
 
 RETRY = 0.1
 WAIT_HOLD = 5.0
+# Beyond the grace.
 STOP_LIMIT = 120.0
 HANDOVER_LIMIT = 120.0
 
@@ -77,12 +79,19 @@ def exec_(args: Arguments) -> int:
 
 def stop(args: Arguments) -> int:
     cluster = access.find(args.flags)
+    limit = STOP_LIMIT
+    with contextlib.suppress(RaybootdError):  # an agent of the first release has no such route
+        limit += cluster.ask("settings", Settings).grace
     answer = cluster.ask("stop", Answer)
     if not answer.done:
         print(f"raybootd: {answer.text}", file=sys.stderr)
     # The command of a `run` may stop its own cluster, and must be free to exit.
-    deadline = time.monotonic() + (0 if "RAYBOOTD_ATTEMPT" in os.environ else STOP_LIMIT)
-    while any(map(folders.in_use, cluster.folders)) and time.monotonic() < deadline:
+    if "RAYBOOTD_ATTEMPT" in os.environ:
+        return 0
+    deadline = time.monotonic() + limit
+    while any(map(folders.in_use, cluster.folders)):
+        if time.monotonic() > deadline:
+            raise RaybootdError(f"this host's node is still stopping after {show_duration(limit)}")
         time.sleep(0.05)
     return 0
 

@@ -1,5 +1,6 @@
 """`events`: the cluster's history, from its nodes if it runs, and else from the journals."""
 
+import contextlib
 import datetime
 import sys
 import time
@@ -8,18 +9,19 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from raybootd import access
 from raybootd.cli import events_page, journal_files
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import table
+from raybootd.config.settings import Settings
 from raybootd.core.hostlist import fold
-from raybootd.errors import UsageError
+from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import history
 from raybootd.host.journals import Entry
 
 
 def events(args: Arguments) -> int:
-    entries, live = _entries(args)
-    until = max([time.time()] * live + [entry.time for entry in entries[-1:]], default=time.time())
+    entries, until = _entries(args)
     spans = history.spans(entries, until)
     seconds = history.totals(spans)
     summary = replace(history.event(until, "summary", None, _in_words(seconds)), seconds=seconds)
@@ -42,18 +44,29 @@ def events(args: Arguments) -> int:
     return 0
 
 
-def _entries(args: Arguments) -> tuple[list[Entry], bool]:
-    """Also whether the cluster still runs."""
-    if gathered := journal_files.ask_cluster(args, "events", history.Gathered):
-        if gathered.silent:
-            print(
-                f"raybootd: the journals of {fold(gathered.silent, most=8)} cannot be read", file=sys.stderr
-            )
-        return gathered.entries, True
-    journals = journal_files.of_latest_cluster(args)
-    if not args.log_dir:
-        print("raybootd: no head answers, so this is what this host's own journals hold", file=sys.stderr)
-    return history.merge(entry for journal in journals for entry in journal), False
+def _entries(args: Arguments) -> tuple[list[Entry], float]:
+    """Also the time up to which they tell."""
+    gathered = journal_files.ask_cluster(args, "events", history.Gathered)
+    if gathered is None:
+        written = [entry for journal in journal_files.of_latest_cluster(args) for entry in journal]
+        if not args.log_dir:
+            print("raybootd: no head answers, so this is what this host's own journals hold", file=sys.stderr)
+        return history.merge(written), max(entry.time for entry in written)
+    copies = _copies(args) if gathered.silent else []
+    if unread := sorted(set(gathered.silent) - {entry.node for entry in copies}):
+        print(f"raybootd: the journals of {fold(unread, most=8)} cannot be read", file=sys.stderr)
+    entries = history.merge(gathered.entries + copies) if copies else gathered.entries
+    return entries, max([time.time(), *(entry.time for entry in entries[-1:])])
+
+
+def _copies(args: Arguments) -> list[Entry]:
+    """From the running cluster's own --log-dir, which also has the nodes that are away."""
+    with contextlib.suppress(RaybootdError):
+        cluster = access.find(args.flags)
+        if log_dir := cluster.ask("settings", Settings).log_dir:
+            there = Arguments(log_dir=log_dir, flags={"cluster": cluster.name})
+            return [entry for journal in journal_files.of_latest_cluster(there) for entry in journal]
+    return []
 
 
 def _row(entry: Entry) -> list[str]:

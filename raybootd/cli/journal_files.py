@@ -7,7 +7,7 @@ from typing import TypeVar
 from raybootd import access
 from raybootd.cli.parser import Arguments
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host.journals import PATTERN, Entry, entries
+from raybootd.host.journals import LAST_SEEN, PATTERN, Entry, entries, last_seen
 from raybootd.net.signing import Foreign
 
 # The entries of one life of one node, in order.
@@ -28,10 +28,14 @@ def ask_cluster(args: Arguments, route: str, kind: type[T]) -> T | None:
 
 
 def of_latest_cluster(args: Arguments) -> list[Journal]:
+    """One that has no outcome ends with when its node was last seen."""
     lives: dict[str, dict[Path, list[Journal]]] = {}
     for cluster, life, data in _files(args):
         if part := list(entries(data)):
-            lives.setdefault(cluster, {}).setdefault(life, []).append(part)
+            parts = lives.setdefault(cluster, {}).setdefault(life, [])
+            parts.append(part)
+            if not args.log_dir:  # a running agent keeps touching that folder
+                parts.append([last_seen(part[-1].node, life.stat().st_mtime)])
     if not lives:
         raise RaybootdError(
             f"there is no journal {f'under {args.log_dir}' if args.log_dir else 'on this host; try --log-dir'}"
@@ -41,7 +45,11 @@ def of_latest_cluster(args: Arguments) -> list[Journal]:
 
 
 def _joined(parts: list[Journal]) -> Journal:
-    return [entry for part in sorted(parts, key=lambda part: part[0].time) for entry in part]
+    journal = [entry for part in sorted(parts, key=lambda part: part[0].time) for entry in part]
+    written = [entry for entry in journal if entry.message != LAST_SEEN]
+    seen = max(journal, key=lambda entry: entry.time)
+    ended = any(entry.kind == "outcome" for entry in written)
+    return written + [seen] * (seen.message == LAST_SEEN and not ended)
 
 
 def _files(args: Arguments) -> Iterator[tuple[str, Path, bytes]]:

@@ -1,10 +1,12 @@
 """`run` and `serve`: check all that can be checked at once, then become the node's keeper."""
 
+import contextlib
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -26,6 +28,7 @@ from raybootd.rayctl.store import STANDING, Store, voters_of
 
 # The same line, typed again at once, may find the last one still leaving.
 LOCK_PATIENCE = 5.0
+TIDY_LIMIT = 2.0
 
 
 def run(args: Arguments) -> int:
@@ -144,22 +147,33 @@ def keep(plan: Plan, root: Path, flags: Flags, as_written: Settings) -> int:
             f"this host already runs that node of the cluster {plan.cluster!r}; give another --cluster, or --rank and --port"
         )
     (folder / contact.FILE).unlink(missing_ok=True)
-    life = {
-        "incarnation": f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}",
-        "started": time.monotonic(),
-    }
+    incarnation = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
     memory = {
         "plan": plan,
         "settings": as_written,
         "flags": dict(flags),
-        "life": life,
+        "life": {"incarnation": incarnation, "started": time.monotonic()},
         "terminal": sys.stdout.isatty(),
     }
     # -P: a file in the user's folder must not stand in for a module.
     agent = [sys.executable, "-P", "-m", "raybootd.agent"]
+    keeper = Keeper(
+        agent, folder, msgspec.to_builtins(memory), plan.settings.grace, reloads=plan.mode == "serve"
+    )
     try:
-        return Keeper(
-            agent, folder, msgspec.to_builtins(memory), plan.settings.grace, reloads=plan.mode == "serve"
-        ).run()
+        return keeper.run()
     finally:
+        # The node's exit must not depend on its disk, which may be why it exits.
+        tidying = threading.Thread(target=_tidy, args=(folder, incarnation, keeper.gave_up), daemon=True)
+        tidying.start()
+        tidying.join(TIDY_LIMIT)
+
+
+def _tidy(folder: Path, incarnation: str, gave_up: str) -> None:
+    """Without an outcome in the journal, `why` would take the keeper's giving up for a power cut."""
+    with contextlib.suppress(OSError):
         (folder / contact.FILE).unlink(missing_ok=True)
+        if gave_up:
+            from raybootd.host import journals
+
+            journals.write_outcome(folder / "logs" / incarnation, os.uname().nodename, gave_up)

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import json
+import time
 from collections.abc import Iterator
 
 import msgspec
@@ -13,7 +14,9 @@ from raybootd.cli.journal_files import Journal, ask_cluster, of_latest_cluster
 from raybootd.cli.parser import Arguments
 from raybootd.core.messages import Answer, Fault
 from raybootd.host import folders
-from raybootd.host.journals import ENDED_ABRUPTLY, Entry
+from raybootd.host.journals import ENDED_ABRUPTLY, LAST_SEEN, Entry
+
+SURELY_GONE_AFTER = 180.0
 
 
 def why(args: Arguments) -> int:
@@ -39,24 +42,26 @@ def _explain(args: Arguments) -> tuple[Fault | None, Entry | None, bool]:
         return answer.fault, None, answer.recovered
     journals = _journals(args)
     fault, ending = first_failure(journals)
-    if ending is None and not _any_runs(args) and (silent := _cut_short(journals, fault)):
+    if ending is None and not _any_runs(args) and (silent := _cut_short(journals, fault, bool(args.log_dir))):
         return silent, None, False
     return fault, ending, fault is not None and not (ending and ending.code) and _healed(journals, fault)
 
 
 def _any_runs(args: Arguments) -> bool:
-    """Whether the journals may still be growing. Copies in a log folder do not tell."""
-    return bool(args.log_dir) or any(
-        map(folders.in_use, access.local_nodes(args.flags, access.settings_of(args.flags)))
-    )
+    """Whether a node runs on this host, so that the journals may still be growing."""
+    return any(map(folders.in_use, access.local_nodes(args.flags, access.settings_of(args.flags))))
 
 
-def _cut_short(journals: list[Journal], fault: Fault | None) -> Fault | None:
-    """A node that has ended wrote no outcome. Unless an open fault explains that, it is the news."""
+def _cut_short(journals: list[Journal], fault: Fault | None, are_copies: bool) -> Fault | None:
+    """No node has written an outcome. Unless an open fault explains that, it is the news."""
     if fault and not fault.minor and not _healed(journals, fault):
         return None
     last = max((journal[-1] for journal in journals), key=lambda entry: entry.time)
-    return Fault(last.node, "host", ENDED_ABRUPTLY, last.time)
+    # Copies in a log folder tell that their nodes have stopped only by a sign of life that has grown old.
+    if not are_copies or (last.message == LAST_SEEN and time.time() - last.time > SURELY_GONE_AFTER):
+        return Fault(last.node, "host", ENDED_ABRUPTLY, last.time)
+    text = f"its journal has no outcome, so either it still runs, or {ENDED_ABRUPTLY}"
+    return Fault(last.node, "host", text + (f"; before that, {fault}" if fault else ""), last.time)
 
 
 def _healed(journals: list[Journal], fault: Fault) -> bool:

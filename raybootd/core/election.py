@@ -164,6 +164,9 @@ class Election:
         """The other voters that answer and could be head."""
         return sorted(rank for rank, reply in self._fresh(now).items() if reply.eligible)
 
+    def hears_majority(self, now: float) -> bool:
+        return 1 + len(self._fresh(now)) >= self.rules.majority
+
     def failover_possible(self, now: float) -> bool:
         """Whether the others would still be a majority without this voter."""
         return len(self._fresh(now)) >= self.rules.majority and bool(self.successors(now))
@@ -243,9 +246,10 @@ class Election:
     def record_decisions(self, decisions: Decisions) -> list[Effect]:
         return self._store(decisions=decisions) + self._assert_lead()
 
-    def complete_change(self, epoch: int) -> list[Effect]:
-        """The former voters can elect no head any more, and `epoch` is the last that they know."""
-        return self._store(former_voters=(), epoch=max(epoch, self.record.epoch))
+    def complete_change(self, epoch: int, decisions: Iterable[Decisions | None]) -> list[Effect]:
+        """The former voters can elect no head any more. `epoch` is the last that they know, and the decisions are theirs."""
+        known = latest([self.record.decisions, *decisions])
+        return self._store(former_voters=(), epoch=max(epoch, self.record.epoch), decisions=known)
 
     def announce(self, gcs_port: int) -> list[Effect]:
         """Tell the voters where GCS listens, so that they can probe it."""

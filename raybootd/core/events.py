@@ -155,6 +155,13 @@ class RivalChecked(Event, frozen=True):
     answers: bool
 
 
+class CallerRefused(Event, frozen=True):
+    """The server has turned an agent away before it could report."""
+
+    address: str
+    reason: str
+
+
 class MembersProbed(Event, frozen=True):
     asked: effects.ProbeMembers
     # Of the agent and of the raylet, by rank.

@@ -62,7 +62,8 @@ class Health:
     def _found(self, finding: HealthFinding) -> None:
         state, saved = self._state, self._state.saved
         self.counts[finding.check, finding.severity] += 1
-        ignored = finding.is_ignored(state.config.health_ignore)
+        ignore = state.config.health_ignore
+        ignored = finding.is_ignored(ignore)
         # A finding for which the head has spared this node must not hide a new one.
         is_first = saved.suspicion is None or (
             self._spared_said and saved.suspicion.kind == self._spared_said.kind
@@ -72,8 +73,11 @@ class Health:
         self._said_at = {said: at for said, at in self._said_at.items() if state.now - at < REPEAT_GAP}
         if finding in self._said_at:
             return
+        # A GPU that has fallen off the bus is then found lost as well. Its Xid says more, and must stay the verdict.
+        faults = (said for said in self._said_at if said.severity == "fault" and not said.is_ignored(ignore))
+        follows_xid = not finding.xid and any(said.xid and said.check == finding.check for said in faults)
         self._said_at[finding] = state.now
-        if ignored or finding.severity == "warning" or saved.quarantine:
+        if ignored or follows_xid or finding.severity == "warning" or saved.quarantine:
             state.say(
                 f"{state.name}: {finding.text}" + " (only recorded, by --health-ignore)" * ignored, "warning"
             )

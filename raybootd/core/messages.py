@@ -144,6 +144,8 @@ class Find(Message, frozen=True):
 
     hold: bool = False
     unless: Count = 0
+    # A new voter asks the former ones for the drains and removals too.
+    with_decisions: bool = False
 
 
 class Sighting(Message, frozen=True):
@@ -158,6 +160,7 @@ class Sighting(Message, frozen=True):
     voters_settled: bool = False
     epoch: Count = 0
     listed_as: str = ""
+    decisions: Decisions | None = None
 
 
 # Between a member and the head

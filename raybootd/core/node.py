@@ -379,7 +379,7 @@ class Node:
 
     def _answer_find(self, number: int) -> None:
         state, me = self.state, self.state.me
-        del self._held_finds[number]
+        find = self._held_finds.pop(number)
         record = self.voter.election.record if self.voter else state.saved.vote
         sighting = Sighting(
             state.name,
@@ -391,6 +391,7 @@ class Node:
             voters_settled=bool(self.voter and record and record.head and not record.former_voters),
             epoch=record.epoch if record else 0,
             listed_as=state.config.listed_as,
+            decisions=record.decisions if record and find.with_decisions else None,
         )
         state.do(Reply(number, sighting))
 
@@ -416,6 +417,10 @@ def _voter(node: Node, event: object) -> Voter | None:
 
 def _follower(node: Node, event: object) -> Follower | None:
     return node.follower
+
+
+def _rendezvous(node: Node, event: object) -> Rendezvous | None:
+    return node.head.rendezvous if node.head else None
 
 
 def _table(node: Node, event: object) -> Table | None:
@@ -451,9 +456,8 @@ _HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
     events.HeadProbed: Node._head_probed,
     events.WitnessesAnswered: _to(_follower, Follower.witnesses_answered),
     events.PeersTold: Node._peers_told,
-    events.RivalChecked: _to(
-        lambda node, _: node.head.rendezvous if node.head else None, Rendezvous.rival_checked
-    ),
+    events.RivalChecked: _to(_rendezvous, Rendezvous.rival_checked),
+    events.CallerRefused: _to(_rendezvous, Rendezvous.caller_refused),
     events.MembersProbed: _to(_table, Table.members_probed),
     events.RayletReached: _to(_table, Table.raylet_reached),
     events.TableSynced: _to(_table, Table.synced),

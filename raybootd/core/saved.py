@@ -69,6 +69,8 @@ class HeadMemory(Struct):
     awaited_jobs: list[str] = []
     # Seconds after the stop signal at which the launcher kills a node.
     killed_after: float | None = None
+    # The history last said that the cluster is working.
+    working: bool = False
 
 
 class Saved(Struct, kw_only=True):

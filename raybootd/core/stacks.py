@@ -106,7 +106,8 @@ def _odd(groups: list[Group]) -> Group | None:
         [group for group in busy if group.stack.name in waiting and not group.stack.in_collective],
         # It has skipped the collective in which its peers wait.
         [group for group in workers if group.stack.name in waiting and group.stack.state == "idle"],
-        busy,
+        # One that only waits for Ray's results directs the others, as a driver does.
+        [group for group in busy if not group.stack.where.startswith(("ray.get ", "ray.wait "))] or busy,
     )
     for suspects in likeliest_first:
         on_one_host = [group for group in suspects if group.nodes == group.examples[0][0]]

@@ -36,10 +36,6 @@ class Verdict(Struct):
         if first:
             self.fault, self.began, self.healed, self.spent = fault, began, None, False
 
-    @property
-    def is_calm(self) -> bool:
-        return self.fault is None or self.healed is not None
-
     def whole(self, now: float) -> None:
         if self.fault and self.healed is None:
             self.healed = now

@@ -63,7 +63,7 @@ class Voter:
         patience = LEASE if config.mode == "run" and config.retries else PATIENCE_WITHOUT_STORE
         self._watch = HeadWatch(config.silence_timeout, 1 if config.store else patience)
         self._probing = False
-        self._headless_since = state.now
+        self._headless_since = self._without_majority_at = state.now
         self._silent_rank: int | None = None
         self._accused: tuple[Leader, Fault, float] | None = None
         # When to ask the former voters, and to prove the store, next; never, while that is under way.
@@ -116,6 +116,7 @@ class Voter:
         self._once_stored(Reply(number, reply))
 
     def replied(self, event: VoterReplied) -> None:
+        self._note_majority()
         self._apply(self.election.answered(event.request, event.reply, self._state.now))
 
     def head_probed(self, probed: HeadProbed) -> bool:
@@ -141,8 +142,9 @@ class Voter:
         if voter_change.is_complete(record, event.answers, at_start=state.me.first_agent):
             state.cannot_vote = ""
             state.say(f"the voters are now {fold(record.voters)}")
-            epoch = max((answer.epoch for answer in event.answers if answer), default=0)
-            self._apply(self.election.complete_change(epoch))
+            answers = list(filter(None, event.answers))
+            epoch = max((answer.epoch for answer in answers), default=0)
+            self._apply(self.election.complete_change(epoch, [answer.decisions for answer in answers]))
         else:
             former = fold(record.former_voters)
             state.cannot_vote = (
@@ -189,12 +191,13 @@ class Voter:
         held_back = bool(state.leaving or saved.outcome or (saved.assignment and saved.assignment.drain))
         if self._headless_since == math.inf or election.head:
             self._headless_since = math.inf if election.head else state.now
-        if (
-            (state.is_unfit or state.store_problem or self._is_set_aside())
-            and election.rules.voters > 1
-            and not held_back
-        ):
-            held_back = not state.passed(self._headless_since + LAST_RESORT_AFTER)
+        last_resort = state.is_unfit or state.store_problem or self._is_set_aside()
+        if last_resort and election.rules.voters > 1 and not held_back:
+            # After a power cut this voter may be up long before the others, who have had no chance until they are.
+            self._note_majority()
+            held_back = not state.passed(
+                max(self._headless_since, self._without_majority_at) + LAST_RESORT_AFTER
+            )
         eligible = (
             self.rank_confirmed and bool(saved.address) and not (held_back or unfit or self.disk_problem)
         )
@@ -220,8 +223,12 @@ class Voter:
             if head.incarnation != accused.incarnation:  # else it was this voter that had been cut off
                 state.tell_head(fault, noticed)
 
+    def _note_majority(self) -> None:
+        if not self.election.hears_majority(self._state.now):
+            self._without_majority_at = self._state.now
+
     def _is_set_aside(self) -> bool:
-        """Known from the disk, and so also after a power cut, before any head has said it."""
+        """Drained or removed. Known from the disk, and so also after a power cut, before any head has said it."""
         decisions, expected = self.election.record.decisions, self._state.config.expected
         name = expected[self.election.me.rank] if self.election.me.rank < len(expected) else ""
         return decisions is not None and name in decisions.drained + decisions.removed

@@ -39,9 +39,9 @@ def _of_cluster(status: Status, voters: int) -> Iterator[Finding]:
     if status.failover_possible:
         yield Finding("failover", "ok", "another voter could take over as head", node=head)
     elif voters > 1 and status.head:
-        yield Finding(
-            "failover", "fault", "no other voter could take over as head", "bring the voters back", head
-        )
+        planned = any(node.rank < voters and node.state == "drained" for node in status.nodes)
+        text = "no other voter could take over as head"
+        yield Finding("failover", "warning" if planned else "fault", text, "bring the voters back", head)
 
 
 def _of_node(node: NodeStatus) -> Iterator[Finding]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.core.messages import Fault
+from raybootd.core.messages import FORMAT, Fault
+from raybootd.errors import UNAVAILABLE
 
 FILE = "journal.jsonl"
 # A file that has reached this size gets the time in its name, and this many such files are kept for each life.
@@ -16,6 +17,9 @@ KEPT_FILES = 3
 ROTATED = "journal-*.jsonl"
 # In --log-dir, a later file of the same name ends in ~2, ~3 and so on.
 PATTERN = "journal*.jsonl*"
+# Only in --log-dir: one line, which the copier keeps writing anew while the node lives.
+LAST_SEEN_FILE = "journal-last-seen.jsonl"
+LAST_SEEN = "the node was last seen alive"
 ENDED_ABRUPTLY = "the node ended without a word, as in a power cut or a crash of its host"
 
 
@@ -51,6 +55,18 @@ def append(folder: Path, line: bytes) -> None:
             file.rename(folder / ROTATED.replace("*", str(time.time_ns())))
     with file.open("ab") as stream:
         stream.write(line)
+
+
+def last_seen(node: str, when: float) -> Entry:
+    return Entry(FORMAT, when, node, "info", "note", LAST_SEEN)
+
+
+def write_outcome(folder: Path, node: str, reason: str) -> None:
+    """For a node that ends with no agent to say so."""
+    fault = Fault(node, "agent", reason, time.time())
+    entry = Entry(FORMAT, fault.time, node, "error", "outcome", str(fault), fault, UNAVAILABLE)
+    folder.mkdir(parents=True, exist_ok=True)
+    append(folder, msgspec.json.encode(entry) + b"\n")
 
 
 def ended_abruptly(logs: Path) -> float | None:

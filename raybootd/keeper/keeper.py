@@ -75,6 +75,10 @@ class Keeper:
         self._served = False
         # The present agent has sent a beat.
         self._beating = False
+        # It was killed for a reload, so its end is no crash.
+        self._replacing = False
+        # Why this keeper has ended the node, if no agent told it to.
+        self.gave_up = ""
         self._result: tuple[int, str] | None = None
 
     def run(self) -> int:
@@ -145,7 +149,10 @@ class Keeper:
             self._memory["agent_fault"] = "froze"
             os.kill(self._link.agent.pid, signal.SIGKILL)
         if now >= self._give_up_at:
-            self._result = UNAVAILABLE, "raybootd: the agent did not stop in time; the outcome is unknown"
+            self._give_up("the agent did not stop in time; the outcome is unknown")
+
+    def _give_up(self, reason: str) -> None:
+        self.gave_up, self._result = reason, (UNAVAILABLE, f"raybootd: {reason}")
 
     # The agent
 
@@ -171,9 +178,12 @@ class Keeper:
         self._link.socket.close()
         self._link = None
         if self._result is None and not self._served and status > 0:
-            self._result = UNAVAILABLE, f"raybootd: the agent could not start{self._because()}"
-        if self._memory.setdefault("agent_fault", status) is not None:
+            self._give_up(f"the agent could not start{self._because()}")
+        # After a reload this stays None until an agent serves, so that each one that is tried takes the new settings.
+        self._memory.setdefault("agent_fault", status)
+        if not self._replacing:
             self._count_crash()
+        self._replacing = False
 
     def _count_crash(self) -> None:
         """While work runs, agents are tried for ever, since losing the agent must not cost the work."""
@@ -182,15 +192,26 @@ class Keeper:
         self._start_agent_at = now + min(0.5 * (self._crashes - 1), 5)
         if self._crashes < MOST_CRASHES or self._result:
             return
-        line = f"raybootd: the agent has failed {self._crashes} times in a row{self._because()}"
-        # A standing cluster's work is in its Ray, which the agent remembers under these names.
-        rays = any(self._memory.get(name) for name in ("ray", "ray-head"))
-        command = any(c.get("foreground") and c["status"] is None for c in self._children.values())
-        if self._stop_signal or not (command or (rays and self._reloads)):
-            self._result = UNAVAILABLE, line
+        reason = f"the agent has failed {self._crashes} times in a row{self._because()}"
+        if self._stop_signal or not self._has_work():
+            self._give_up(reason)
         elif self._crashes == MOST_CRASHES:
-            self.op_status(line)
-            _say(f"{line}; Ray runs on without one, and new agents are still tried")
+            self.op_status(reason)
+            _say(f"raybootd: {reason}; Ray runs on without one, and new agents are still tried")
+
+    def _has_work(self) -> bool:
+        """The agent remembers its Rays as `ray` and `ray-head`, and its being head as `term`."""
+        if self._reloads:
+            return any(self._memory.get(name) for name in ("ray", "ray-head"))
+        if self._memory.get("term"):
+            return any(
+                child.get("foreground") and child["status"] is None for child in self._children.values()
+            )
+        # A worker of a `run` cannot learn that the run is over, but its raylet then ends by itself.
+        programs = (
+            tree.command_line(process).partition(b"\0")[0] for process in self._families().get("ray", [])
+        )
+        return any(program.endswith(b"/raylet") for program in programs)
 
     def _because(self) -> str:
         return f": {self._crash_cause}" if self._crash_cause else ""
@@ -231,7 +252,7 @@ class Keeper:
 
     def op_replace(self) -> None:
         if self._link:
-            self._memory["agent_fault"] = None
+            self._memory["agent_fault"], self._replacing = None, True
             os.kill(self._link.agent.pid, signal.SIGKILL)
 
     def op_finish(self, code: int, last_line: str) -> None:

@@ -40,6 +40,8 @@ class Server:
         self._gate = gate
         # By the caller's address: why it was last refused, and when.
         self._refused: dict[str, tuple[str, float]] = {}
+        # Called with the address and the reason, unless that caller has been refused for it just before.
+        self.on_refusal: Callable[[str, str], None] = lambda address, reason: None
         self.rejected: Counter[str] = Counter()
         # An address of this host at which another agent has reached it.
         self.reached_at: str | None = None
@@ -73,7 +75,11 @@ class Server:
     def note_refusal(self, address: str, reason: str) -> None:
         if len(self._refused) > MOST_REFUSED:
             self._refused.clear()
-        self._refused[address.removeprefix("::ffff:")] = reason, time.monotonic()
+        address, now = address.removeprefix("::ffff:"), time.monotonic()
+        last_reason, when = self._refused.get(address, ("", now))
+        self._refused[address] = reason, now
+        if reason != last_reason or now - when > REFUSAL_KEPT:
+            self.on_refusal(address, reason)
 
     async def start(self, sock: socket.socket) -> None:
         probes.keep_alive(sock)
@@ -113,7 +119,8 @@ class Server:
         in_the_clear = self._gate and not (request.secure or local)
         refusal = "tls" if in_the_clear else self._verifier.refusal(*signed)
         key = self._verifier.key_of(*signed) if self._verifier.former_key else self._verifier.key
-        if refusal in ("secret", "tls", "cluster"):
+        # The command line learns in this way that it must encrypt. An agent always begins with one of these routes.
+        if refusal in ("secret", "tls", "cluster") and request.path in ("/v1/find", "/v1/vote", "/v1/join"):
             self.note_refusal(caller, refusal)
         if refusal:
             # A caller's first request has no recipient yet; that is the handshake, not a rejection.

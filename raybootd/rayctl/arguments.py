@@ -49,6 +49,7 @@ _HEAD_PORTS = {
     "AUTOSCALER_METRIC_PORT": 0,
     "DASHBOARD_METRIC_PORT": 0,
 }
+_MAPPINGS = {"--resources", "--labels"}
 _LOG_OPTIONS = ("--log-style", "--log-color", "--verbose")
 _SERVICE_PORTS = 20
 _WORKER_PORTS = 1000
@@ -73,16 +74,18 @@ class Start(NamedTuple):
 
 
 def read_options(words: tuple[str, ...], where: str) -> Options:
-    options: Options = {}
-    name = None
+    given: list[tuple[str, str | None]] = []
     for word in words:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
-            options[name] = value if equals else None
-        elif name and options[name] is None:
-            options[name] = word
+            given.append((name, value if equals else None))
+        elif given and given[-1][1] is None:
+            given[-1] = given[-1][0], word
         else:
             raise UsageError(f"{where}: {word!r} belongs to no option")
+    options: Options = {}
+    for name, argument in given:
+        options[name] = _merged(name, options, argument, where) if name in _MAPPINGS else argument
     for name, reason in _OURS.items():
         if name in options:
             raise UsageError(f"{where}: {name} cannot be set here: {reason}")
@@ -90,13 +93,16 @@ def read_options(words: tuple[str, ...], where: str) -> Options:
         text = options[name] or ""
         if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) < 65536):
             raise UsageError(f"{where}: {name} needs a port, not {text!r}")
-    for name in options.keys() & {"--resources", "--labels"}:
-        try:
-            _mapping(name, options)
-        except ValueError:
-            example = """'{"disk": 1}'""" if name == "--resources" else "zone=a,rack=7"
-            raise UsageError(f"{where}: {name} must read like {example}, not {options[name]!r}") from None
     return options
+
+
+def _merged(name: str, earlier: Options, text: str | None, where: str) -> str:
+    """Given twice, it holds the entries of both."""
+    try:
+        return json.dumps(_mapping(name, earlier) | _mapping(name, {name: text}))
+    except ValueError:
+        example = """'{"disk": 1}'""" if name == "--resources" else "zone=a,rack=7"
+        raise UsageError(f"{where}: {name} must read like {example}, not {text!r}") from None
 
 
 def _mapping(name: str, options: Options) -> dict[str, Any]:
@@ -118,7 +124,7 @@ def user_options(plan: Plan, kind: Kind) -> Options:
     elif plan.settings.dedicated_head:
         common = {n: v for n, v in common.items() if n not in ("--num-cpus", "--num-gpus", "--resources")}
     merged = common | head
-    for name in merged.keys() & {"--resources", "--labels"}:
+    for name in merged.keys() & _MAPPINGS:
         merged[name] = json.dumps(_mapping(name, common) | _mapping(name, head))
     return merged
 

@@ -16,6 +16,7 @@ from raybootd.core.ray_names import GCS, RAYLET
 from raybootd.rayctl import agents, dashboard_calls, handoff, internals, logs
 
 POLL = 0.02
+_AGENT_COMMAND = "--dashboard_agent_command="
 _SETUP_WORKER = re.compile(r"^(--python_worker_command=\S+ )\S+/_private/workers/setup_worker\.py ")
 
 
@@ -49,6 +50,10 @@ def _adapt_children(home: Path) -> None:
             options["env"] = (options.get("env") or dict(os.environ)) | moved
         if any(word.endswith("/dashboard.py") for word in words) and calls:
             options["env"] = (options.get("env") or dict(os.environ)) | {dashboard_calls.VARIABLE: calls}
+        # The raylet starts its dashboard agent, and its own environment would reach every worker.
+        if calls and any(word.startswith(_AGENT_COMMAND) for word in words):
+            with_calls = f"{_AGENT_COMMAND}/usr/bin/env {dashboard_calls.VARIABLE}={calls} "
+            args = words = [word.replace(_AGENT_COMMAND, with_calls) for word in words]
         # The Ray Client server forks for each client, and gRPC's fork handlers now and then crash that child.
         if "ray.util.client.server" in words:
             options["env"] = {"GRPC_ENABLE_FORK_SUPPORT": "0"} | (options.get("env") or dict(os.environ))

@@ -10,6 +10,7 @@ import grpc
 from raybootd.core.demand import Bundle, Capacity, Condition, Request
 from raybootd.core.events import RayNode
 from raybootd.core.hostlist import join_port
+from raybootd.host.threads import Lane
 from raybootd.rayctl import internals
 
 DESCRIPTORS = Path(__file__).with_name("ray.binpb")
@@ -17,6 +18,8 @@ DESCRIPTORS = Path(__file__).with_name("ray.binpb")
 _SERVING = b"\x08\x01"
 _DEAD = 2
 _NOT_IN = 2
+_IMPLICIT = "node:__internal_implicit_resource_"
+TLS_FILES_LIMIT = 1.0
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -51,7 +54,7 @@ class Rpc(NamedTuple):
     async def _send(self, method: str, request: bytes, timeout: float) -> bytes:
         metadata = (("authorization", f"Bearer {self.token}"),) if self.token else ()
         try:
-            async with _channel(join_port(self.host, self.port)) as channel:
+            async with await _channel(join_port(self.host, self.port)) as channel:
                 call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
                 reply = await call(request, timeout=timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:
@@ -141,15 +144,36 @@ def _bundle(request: Any) -> Bundle:
     def condition(one: Any) -> Condition:
         return Condition(one.label_key, tuple(sorted(one.label_values)), one.operator == _NOT_IN)
 
+    # Every node has one of each such resource, though none lists it. Serve spreads its replicas with them.
+    resources = {name: n for name, n in request.resources_bundle.items() if not name.startswith(_IMPLICIT)}
     selectors = tuple(tuple(map(condition, one.label_constraints)) for one in request.label_selectors)
     # An empty selector lets every node do.
-    return Bundle(dict(request.resources_bundle), selectors if all(selectors) else ())
+    return Bundle(resources, selectors if all(selectors) else ())
 
 
-def _channel(target: str) -> grpc.aio.Channel:
+class _TlsFiles:
+    """They may change, and may lie on a mount that fails. Then the last good ones serve, or Ray would seem frozen."""
+
+    def __init__(self) -> None:
+        self._lane = Lane(TLS_FILES_LIMIT)
+        self._last_good: list[bytes] = []
+
+    async def credentials(self) -> grpc.ChannelCredentials:
+        files = [
+            Path(os.environ.get(f"RAY_TLS_{name}", "")) for name in ("CA_CERT", "SERVER_KEY", "SERVER_CERT")
+        ]
+        try:
+            self._last_good = await self._lane.run(lambda: [file.read_bytes() for file in files])
+        except OSError:
+            if not self._last_good:
+                raise
+        return grpc.ssl_channel_credentials(*self._last_good)
+
+
+_TLS_FILES = _TlsFiles()
+
+
+async def _channel(target: str) -> grpc.aio.Channel:
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
         return grpc.aio.insecure_channel(target, _OPTIONS)
-    files = (Path(os.environ.get(f"RAY_TLS_{name}", "")) for name in ("CA_CERT", "SERVER_KEY", "SERVER_CERT"))
-    return grpc.aio.secure_channel(
-        target, grpc.ssl_channel_credentials(*map(Path.read_bytes, files)), _OPTIONS
-    )
+    return grpc.aio.secure_channel(target, await _TLS_FILES.credentials(), _OPTIONS)

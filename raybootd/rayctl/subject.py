@@ -15,6 +15,7 @@ from raybootd.rayctl import arguments, environment
 def subject(plan: Plan, rank: int | None, temp: Path, state: Path, seen: SeenWorking) -> Subject:
     settings = plan.settings
     spill = arguments.user_options(plan, "worker").get("--object-spilling-directory")
+    spill = spill or os.environ.get("RAY_object_spilling_directory")  # noqa: SIM112  so Ray spells it
     written = [temp, state, *map(Path, filter(None, [spill]))]
     shared = [folder for folder in written if folders.is_shared(folder)]
     return Subject(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from raybootd.errors import RaybootdError
+from raybootd.host.folders import write_whole
 from raybootd.sidecars import trim
 
 CHUNK = 1 << 20
@@ -27,6 +28,8 @@ class Destination(Protocol):
 
     def listing(self, prefix: str) -> list[tuple[float, int, str]]:
         """The time, size and name of each file under it."""
+
+    def replace(self, name: str, data: bytes) -> None: ...
 
     def delete(self, name: str) -> None: ...
 
@@ -64,6 +67,9 @@ class Folder:
     def listing(self, prefix: str) -> list[tuple[float, int, str]]:
         found = ((entry.stat(), name) for entry, name in trim.files(str(self._root / prefix), f"{prefix}/"))
         return [(stat.st_mtime, stat.st_size, name) for stat, name in found]
+
+    def replace(self, name: str, data: bytes) -> None:
+        write_whole(self._root / name, data, mode=0o666)
 
     def delete(self, name: str) -> None:
         (self._root / name).unlink(missing_ok=True)
@@ -103,6 +109,9 @@ class Url:
         names = {path.removeprefix(f"{self.root}/"): info["size"] for path, info in found.items()}
         began = {name: re.sub(r"\D", "", name.removeprefix(prefix).split("/")[1])[:14] for name in names}
         return [(float(began[name] or 0), size, name) for name, size in names.items()]
+
+    def replace(self, name: str, data: bytes) -> None:
+        self.files.pipe_file(f"{self.root}/{name}", data)
 
     def delete(self, name: str) -> None:
         self.files.rm_file(f"{self.root}/{name}")

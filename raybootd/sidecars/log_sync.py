@@ -3,17 +3,23 @@
 It is a process of its own because the destination may hang.
 """
 
+import contextlib
 import sys
 import time
 import zlib
 from pathlib import Path
 
+import msgspec
+
+from raybootd.host import journals
 from raybootd.sidecars import destination, log_job, trim
 from raybootd.sidecars.copier import Copier
 from raybootd.sidecars.log_job import Job, LogJob, State
 
 PERIOD = 1.0
 URL_PERIOD = 5.0
+ALIVE_PERIOD = 5.0
+URL_ALIVE_PERIOD = 60.0
 POLL = 0.05
 # Between flushes it rests this many times as long as a pass took.
 REST = 10
@@ -54,17 +60,29 @@ def one_pass(copier: Copier, job: Job, flush: bool) -> bool:
     return whole
 
 
+def show_alive(target: destination.Destination, job: Job) -> None:
+    """A quiet node writes nothing to its journal, so without this `events` could not tell how long it has worked."""
+    name = f"{job.cluster}/{job.node}/{Path(job.logs).name}/{journals.LAST_SEEN_FILE}"
+    # If the destination is in trouble, the copies say so.
+    with contextlib.suppress(OSError):
+        target.replace(name, msgspec.json.encode(journals.last_seen(job.node, time.time())) + b"\n")
+
+
 def main(folder: Path, where: str) -> None:
     files, target = LogJob(folder), destination.connect(where)
     copier = Copier(
         target, Path(files.job().temp) / f"copies-{zlib.crc32(where.encode(errors='replace')):08x}.jsonl"
     )
     state, trim_at, trim_copies_at = files.state(), 0.0, time.monotonic() + TRIM_PERIOD
+    alive_at = 0.0
     while True:
         request, began, error = files.request(), time.monotonic(), ""
         try:
             job = files.job()
             whole = one_pass(copier, job, flush=request != state.flushed)
+            if began >= alive_at:
+                alive_at = began + (ALIVE_PERIOD if target.appends else URL_ALIVE_PERIOD)
+                show_alive(target, job)
             if began >= trim_at:
                 if not trim_at:
                     finish_earlier_lives(copier, job)

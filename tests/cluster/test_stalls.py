@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.conftest import need_module, open_net
-from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
+from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SMALL, until
 
 WAITS = """
 import ctypes, subprocess, sys, time, ray
@@ -84,3 +84,13 @@ def test_a_hung_attempt_runs_again_on_the_spare_and_the_last_says_where_it_hung(
         assert (why["node"], any("all_reduce" in line for line in why["log_tail"])) == ("node2", True)
         (saved,) = (net.folder / "logs").rglob("stacks.log")
         assert saved.read_text().count("nothing has moved") == 2
+
+
+def test_a_submitted_job_that_hangs_is_found_though_a_helper_ticks_over(hosts):
+    (host,) = net = hosts(1)
+    job = "import subprocess, threading\nsubprocess.Popen(['sh', '-c', 'while sleep 1; do echo; done >/dev/null'])\n"
+    (net.folder / "job.py").write_text(job + "def load(): threading.Event().wait()\nload()")
+    submit = ("ray", "job", "submit", "--", "python", net.folder / "job.py")
+    run = host.start(RAYBOOTD, "run", *SMALL, "--stall-timeout", "15s", "--", *submit)
+    assert run.wait() == 69
+    assert re.search(r"nothing has moved for 15s: the driver on node0, pid \d+, in load ", run.last_line)

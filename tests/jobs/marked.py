@@ -7,7 +7,7 @@ import time
 
 import ray
 from ray.job_submission import JobSubmissionClient
-from ray.util.state import list_nodes
+from ray.util.state import list_cluster_events, list_nodes, list_runtime_envs
 
 MARKER = "the-users-" + "own-data"
 
@@ -32,9 +32,16 @@ async def follow(job):
 
 objects = ray.get([repeat.options(label_selector=where).remote(MARKER) for where in others])
 jobs = JobSubmissionClient()
-job = jobs.submit_job(entrypoint=f"echo {MARKER} from $(hostname)", entrypoint_label_selector=others[-1])
+job = jobs.submit_job(
+    entrypoint=f"echo {MARKER} from $(hostname)",
+    entrypoint_label_selector=others[-1],
+    runtime_env={"env_vars": {"WORD": MARKER}},
+)
 while not jobs.get_job_status(job).is_terminal():
     time.sleep(0.2)
 logs = [jobs.get_job_logs(job), asyncio.run(follow(job))]
+assert any(MARKER in str(one.runtime_env) for one in list_runtime_envs())
+while not any(job in event.message for event in list_cluster_events()):
+    time.sleep(0.5)
 wanted = f"{MARKER} from {others[-1]['raybootd/name']}"
 print(json.dumps([objects == [(MARKER * 100_000, True)] * len(others), *(wanted in text for text in logs)]))

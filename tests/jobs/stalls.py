@@ -72,7 +72,7 @@ class Rank:
                 threading.Event().wait(0.5)
 
     def compiles(self, until):
-        busy = "while :; do i=0; while [ $i -lt 9999 ]; do i=$((i+1)); done; sleep 1; done"
+        busy = "while :; do i=0; while [ $i -lt 99999 ]; do i=$((i+1)); done; sleep 1; done"
         subprocess.run(["timeout", f"{until - time.time():.1f}", "sh", "-c", busy])
 
     def same_line(self, until):

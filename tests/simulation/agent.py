@@ -193,7 +193,7 @@ class Agent:
             answers = tuple(result if isinstance(result, Sighting) else None for result in results)
             self.post(events.FormerVotersAnswered(answers))
 
-        self._call_all([_number(name) for name in effect.names], "find", Find(), done)
+        self._call_all([_number(name) for name in effect.names], "find", Find(with_decisions=True), done)
 
     # The member
 
@@ -429,7 +429,7 @@ _HANDLERS = {
     effects.ReachRaylet: Agent.reach_raylet,
     effects.SyncTable: Agent.sync_table,
     effects.UseStore: Agent.use_store,
-    effects.Lease: lambda agent, effect: agent.keeper.lease(effect.until),
+    effects.Lease: lambda agent, effect: agent.keeper.renew_lease(effect.until),
     effects.Spawn: lambda agent, effect: agent.keeper.spawn(effect),
     effects.Signal: Agent.signal,
     effects.Sweep: Agent.sweep,

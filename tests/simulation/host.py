@@ -163,6 +163,10 @@ class Keeper:
         if name == "command":
             self._lease = None
 
+    def renew_lease(self, until):
+        assert "command" in self.children, "a lease that comes after the sweep would end the next attempt"
+        self.lease(until)
+
     def lease(self, until):
         if not ((child := self.children.get("command")) and child.lease_expired):
             self._lease = until

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from raybootd.core.events import Waiting
+from raybootd.core.events import CallerRefused, Waiting
 from raybootd.core.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.stories import formed, heads, raylets, said
@@ -185,3 +185,63 @@ def test_hosts_that_are_not_listed_are_forgotten_once_they_have_gone():
     roster = world.heads()[0].agent.node.head.roster
     roster.forget_departed(world.now + 3600)
     assert list(states(world)) == ["node0", "node1", "node2"]
+
+
+def kinds(world):
+    return [record.kind for _, _, record in world.history]
+
+
+@pytest.mark.parametrize("order", ["drain", "remove"])
+def test_a_voter_that_was_set_aside_is_not_elected_for_booting_long_before_the_others(order):
+    world, faults = formed(store=True)
+    world.invariants.stop_asked = True
+    world.invariants.excuse_all()
+    world.order(0, "handover", Order(node="node2"))
+    world.pass_time(8)
+    world.order(2, order, Order(node="node0"))
+    world.pass_time(5)
+    assert "degraded" not in kinds(world)
+    for host in world.hosts[1:]:
+        faults.reboot(host, 32)
+    if world.hosts[0].up:
+        faults.reboot(world.hosts[0], 2)
+    else:
+        world.hosts[0].power_on()
+    world.pass_time(50)
+    assert (heads(world), [rank for rank in world.invariants.heads_by_epoch if rank % 3 == 1]) == ([1], [1])
+
+
+def test_a_drain_outlasts_a_move_of_the_only_voter():
+    world, faults = cluster((0, 1), 4)
+    world.invariants.disturbed_until = float("inf")
+    world.invariants.faulted.update(world.hosts)
+    world.hosts[3].power_on()
+    world.pass_time(5)
+    world.order(0, "drain", Order(node="node3"))
+    world.pass_time(5)
+    for rank in range(4):
+        take(world, faults, rank, (1, 2))
+    world.pass_time(20)
+    assert (heads(world), world.heads()[0].agent.node.head.roster.drained) == ([1], {"node3"})
+
+
+def test_the_history_says_that_the_cluster_works_again_though_the_head_has_reloaded_meanwhile():
+    world, faults = formed()
+    faults.terminate(world.hosts[2], 20)
+    world.pass_time(8)
+    faults.reload(world.hosts[0])
+    world.pass_time(30)
+    assert [kind for kind in kinds(world) if kind in ("working", "degraded")] == [
+        "working",
+        "degraded",
+        "working",
+    ]
+
+
+def test_a_missing_host_that_is_refused_for_its_secret_is_in_the_history():
+    world = World(Shape(nodes=4, minimum=4))
+    world.boot(0, 1, 2)
+    world.pass_time(5)
+    for address in ("node1", "node3"):
+        world.heads()[0].agent.post(CallerRefused(address, "is refused: it has another secret"))
+    assert [record.node for _, _, record in world.history if record.kind == "refusal"] == ["node3"]

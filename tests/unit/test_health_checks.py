@@ -117,7 +117,9 @@ def test_only_a_port_that_was_active_is_judged(tmp_path):
     assert seen(look()) == [("fault", "port 1 of mlx5_0 is down")]
 
 
-async def test_the_next_agent_knows_which_ports_and_links_were_up_unless_it_begins_afresh(gpus, tmp_path):
+async def test_the_next_agent_knows_which_gpus_ports_and_links_have_worked_unless_it_begins_afresh(
+    gpus, tmp_path
+):
     async def faults(seen_working):
         look = rdma.make(Subject({}, sysfs=tmp_path, seen_working=seen_working)).look
         look()
@@ -129,6 +131,8 @@ async def test_the_next_agent_knows_which_ports_and_links_were_up_unless_it_begi
     port.set(active=False)
     gpus.fail("link", 1)
     assert await faults(SeenWorking(tmp_path)) == ["port 1 of mlx5_0 is down", "GPU 1 has lost NVLink 1"]
+    gpus.env["FAKE_GPUS"] = "2"
+    assert "GPU 2 is lost" in await faults(SeenWorking(tmp_path))
     assert await faults(SeenWorking(tmp_path, afresh=True)) == []
 
 
@@ -156,6 +160,18 @@ def test_a_rise_in_amds_uncorrectable_errors_is_a_fault(tmp_path):
         (ras / "umc_err_count").write_text(counts)
         found.append(seen(look()))
     assert found == [[], [], [("fault", "GPU 0 had an uncorrectable error in umc")]]
+
+
+def test_under_slurm_amds_check_watches_the_jobs_own_gpus(tmp_path):
+    for card in range(2):
+        (tmp_path / f"class/drm/card{card}/device/ras").mkdir(parents=True)
+    environ = {"ROCR_VISIBLE_DEVICES": "1", "HIP_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    look = amd.make(Subject(environ, sysfs=tmp_path)).look
+    for count in (0, 1):
+        for ras in tmp_path.glob("class/drm/*/device/ras"):
+            (ras / "umc_err_count").write_text(f"ue: {count}\n")
+        found = seen(look())
+    assert found == [("fault", "GPU 1 had an uncorrectable error in umc")]
 
 
 @pytest.mark.parametrize(

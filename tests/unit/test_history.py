@@ -77,6 +77,15 @@ def test_each_thing_is_told_once_and_in_order_and_a_fault_counts_from_its_beginn
     assert ("\x1b" in text, text.splitlines()[-1].endswith("stalled 0:01:10 (33%)")) == (False, True)
 
 
+def test_quiet_work_counts_until_the_node_was_last_seen(tmp_path):
+    write(
+        tmp_path, "gpu0", recorded(0, "head", "gpu0", "head", 0.0), recorded(10, "working", None, "working")
+    )
+    write(tmp_path, "gpu0", journals.last_seen("gpu0", START + 5000), name=journals.LAST_SEEN_FILE)
+    *lines, summary = map(json.loads, events(tmp_path, "--json").splitlines())
+    assert (len(lines), summary["seconds"]["working"]) == (2, 4990)
+
+
 def test_a_browser_shows_a_lane_for_each_of_a_thousand_nodes_and_runs_no_text(logs):
     need("chromium")
     joins = (recorded(1 + n / 200, "join", f"gpu{n}", f"gpu{n} joined") for n in range(1000))

@@ -186,6 +186,26 @@ def test_but_never_while_ray_runs(keeper):
     assert said(keeper(textwrap.dedent(agent) + CRASHING, MOST_CRASHES=2)) is None
 
 
+def test_under_run_a_worker_keeps_trying_for_as_long_as_its_raylet_lives(keeper):
+    agent = """
+    spawn("ray", "exec bash -c '(exec -a /ray/raylet sleep 100) & echo $! >raylet; exec sleep 100'")
+    if number == 3:
+        os.kill(int(appears("raylet")), signal.SIGKILL)
+    """
+    process = keeper(textwrap.dedent(agent) + CRASHING, mode="run", MOST_CRASHES=2)
+    assert "has failed 4 times in a row" in process.communicate(timeout=60)[1].splitlines()[-1]
+
+
+def test_agents_that_cannot_start_after_a_reload_count_as_crashes_too(keeper):
+    agent = """
+    Path("agent.py").write_text("import os; os._exit(1)")
+    tell("replace")
+    signal.pause()
+    """
+    process = keeper(agent, MOST_CRASHES=3)
+    assert "has failed 3 times in a row" in process.communicate(timeout=60)[1].splitlines()[-1]
+
+
 def test_a_standard_error_that_no_one_reads_does_not_hold_the_exit(keeper):
     reader, writer = os.pipe()
     process = keeper("finish('x' * 200_000)", stderr=writer, LAST_LINE_LIMIT=0.1)

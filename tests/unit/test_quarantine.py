@@ -4,7 +4,7 @@ import pytest
 
 from raybootd.core.findings import HealthFinding
 from raybootd.core.messages import Order
-from tests.simulation.faults import LOST_GPU, Faults
+from tests.simulation.faults import LOST_GPU, XID_79, Faults
 from tests.simulation.schedule import settle
 from tests.simulation.stories import attempts, exits, formed, heads, raylets, said
 from tests.simulation.world import Shape, World
@@ -99,6 +99,28 @@ def test_an_xid_that_leaves_the_host_in(severity, runs):
     assert (len(attempts(world)), quarantined(world)) == (runs, [])
     assert (exits(world)[0] == (1, "node2: GPU 0 failed (Xid 31); then the command exited with code 1")) == (
         runs == 1
+    )
+
+
+def test_the_xid_stays_the_verdict_though_the_gpu_is_then_found_lost_too():
+    world, faults = formed(mode="run", voters=1)
+    faults.raise_xid(world.hosts[2], 1000)
+    world.hosts[2].findings = (XID_79, LOST_GPU)
+    settle(world)
+    assert {line.partition(";")[0] for _, line in exits(world)} == {f"node2: {XID_79.text}"}
+
+
+def test_a_spares_bad_gpu_does_not_excuse_the_commands_own_failure():
+    world, faults = formed(**RUN)
+    faults.break_gpu(spare_of(world), 1000)
+    world.pass_time(4)
+    own = HealthFinding("program", "GPU 0 failed (Xid 31)", 31, True, "nvidia")
+    faults.break_gpu(world.hosts[working(world)[1]], 1, own)
+    settle(world)
+    assert (len(attempts(world)), len(quarantined(world)), "(Xid 31); then" in exits(world)[0][1]) == (
+        1,
+        1,
+        True,
     )
 
 

@@ -26,3 +26,15 @@ def test_no_port_is_used_twice_whatever_the_user_fixes(given):
     assert options.items() >= dict(zip(given.split()[::2], given.split()[1::2], strict=True)).items()
     assert len(workers) > 900
     assert len(set(start.ports.values()) - set(workers)) == len(start.ports)
+
+
+def test_resources_and_labels_that_are_given_twice_are_merged():
+    given = """--resources '{"a": 1}' --labels zone=x --resources='{"b": 2}' --labels rack=7"""
+    plan = make_plan("serve", {"config": "/dev/null", "ray_args": given}, {})[0]
+    start = arguments.build(plan, "worker", 1, "n", "127.0.0.1", claims := Claims())
+    claims.release()
+    options = dict(arg.partition("=")[::2] for arg in start.args)
+    assert (options["--resources"], options["--labels"].startswith("zone=x,rack=7,")) == (
+        '{"a": 1, "b": 2}',
+        True,
+    )

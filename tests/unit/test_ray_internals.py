@@ -8,9 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 
-from raybootd.rayctl import arguments, internals, rpc
+from raybootd.rayctl import arguments, internals, rpc, tls_files
 from tests.conftest import need_module
 from tests.hosts import ROOT
 
@@ -126,3 +127,27 @@ def test_rays_services_have_each_method():
     }
     assert ours
     assert ours <= theirs
+
+
+async def test_tls_files_that_can_no_longer_be_read_do_not_make_a_server_seem_frozen(tmp_path, monkeypatch):
+    variables = tls_files.write(tmp_path, "a seed", [])
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    async def serving(request, context):
+        return b"\x08\x01"
+
+    methods = {"Check": grpc.unary_unary_rpc_method_handler(serving)}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)]
+    )
+    files = tls_files.read(variables)
+    port = server.add_secure_port(
+        "127.0.0.1:0", grpc.ssl_server_credentials([(files.key, files.certificate)])
+    )
+    await server.start()
+    answers = [await rpc.Rpc("127.0.0.1", port).healthy(30)]
+    Path(variables["RAY_TLS_SERVER_KEY"]).unlink()
+    answers.append(await rpc.Rpc("127.0.0.1", port).healthy(30))
+    await server.stop(None)
+    assert answers == [True, True]

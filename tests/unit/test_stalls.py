@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 
 import msgspec
 import pytest
@@ -38,6 +39,55 @@ def test_the_one_that_the_others_wait_for_comes_first_and_is_named():
 def test_no_host_is_named_when_two_differ():
     answers = [waiting("a1"), waiting("a2"), worker("a3", "load"), worker("a4", "save")]
     assert stacks.combine(answers, {}).odd is None
+
+
+def test_a_worker_that_directs_the_others_is_not_the_odd_one():
+    director = worker("a1", "ray.get")
+    assert stacks.combine([director, worker("a2", "step"), worker("a3", "step")], {}).odd is None
+    ranks = [worker("a1", "backward"), worker("a2", "backward"), worker("a3", "load")]
+    assert stacks.combine([director, *ranks], {}).odd.nodes == "a3"
+
+
+LIBRARY = """
+import hashlib, threading, time
+def train():
+    for step in range(10**9):
+        time.sleep(0.05)
+def update():
+    time.sleep(0.05)
+def solve():
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+def wait():
+    while not threading.Event().wait(0.05):
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("job", "moves"),
+    [
+        ("def main(): library.train()\nmain()", True),
+        ("for step in range(10**9): library.update()", True),
+        ("def main():\n    for step in range(9): library.solve()\nmain()", True),
+        ("for step in range(10**9): library.wait()", False),
+    ],
+)
+def test_a_job_that_works_inside_a_library_moves_and_one_that_waits_there_does_not(
+    tmp_path, monkeypatch, job, moves
+):
+    monkeypatch.setattr(watch, "COMPUTING_SHARE", 0.001)  # this machine may be busy
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "library.py").write_text(LIBRARY)
+    (tmp_path / "job.py").write_text(f"import library\nprint(flush=True)\n{job}")
+    env, watching = os.environ | {"PYTHONPATH": str(packages)}, watch.Watch()
+    with subprocess.Popen([sys.executable, tmp_path / "job.py"], env=env, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        looks = []
+        for _ in range(6):
+            time.sleep(0.3)
+            looks.append(watching.look("a", [JobProcess(process.pid, "driver", "", False, True)]).moved)
+        process.kill()
+    assert all(looks[2:]) == moves
 
 
 def test_the_reply_stays_small_when_a_thousand_nodes_all_differ():
@@ -160,6 +210,17 @@ def test_one_node_that_moves_or_cannot_be_read_rules_a_stall_out(answer):
     world.stacks["node2"] = answer
     world.pass_time(220)
     assert (said(world, "nothing has moved"), [code for code, _ in exits(world)]) == ([], [0, 0, 0])
+
+
+def test_a_process_that_cannot_be_read_is_named_once_as_the_reason_for_silence():
+    world, _ = formed(mode="run", command_seconds=400)
+    hang(world)
+    unreadable = Group(Stack("driver", "unreadable", "permission is denied"), 1, (("node0", 7),), "node0")
+    world.stacks["node0"] = NodeStacks((unreadable,), unsure=True)
+    world.pass_time(200)
+    assert [line for _, _, line in world.lines if "move" in line] == [
+        "cannot tell whether the job moves: the driver on node0, pid 7, cannot be read: permission is denied"
+    ]
 
 
 def test_a_timeout_moves_the_next_attempt_to_the_spare_and_the_last_ends_all():

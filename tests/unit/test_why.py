@@ -1,6 +1,7 @@
 """The first failure, read from journals when no head can be asked."""
 
 import json
+import os
 import subprocess
 
 import msgspec
@@ -48,6 +49,20 @@ def test_a_node_of_the_last_run_but_one_has_no_say(tmp_path):
         )
         is None
     )
+
+
+def test_copies_with_no_outcome_do_not_pass_for_a_healthy_cluster(tmp_path):
+    summary = why(tmp_path, b=[(0, "note", None), (10, "verdict", RAYLET), (15, "whole", None)])
+    assert ("as in a power cut" in summary, summary.endswith(f"before that, {RAYLET}")) == (True, True)
+
+
+def test_a_keeper_that_gives_up_leaves_its_reason_for_why(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n'raybootd.agent' in sys.orig_argv and os._exit(1)"
+    )
+    state, env = ("--state-dir", tmp_path / "state"), os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert subprocess.run([RAYBOOTD, "serve", "--config", os.devnull, *state], env=env).returncode == 69
+    assert b": the agent could not start\n" in subprocess.check_output([RAYBOOTD, "why", *state])
 
 
 def test_the_timeline_does_not_count_a_spares_wait(capsys):

@@ -132,6 +132,7 @@ class Metrics(Collector):
             census.waits_in_vain,
         )
         yield _gauge("voters", "How many voters the cluster has.", self._context.plan.voters)
+        yield _gauge("voters_drained", "How many of them an operator has drained.", census.drained_voters)
         yield _gauge(
             "failover_possible",
             "1 while another head could be elected if this one were lost.",

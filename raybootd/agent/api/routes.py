@@ -15,6 +15,7 @@ from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
 from raybootd.agent.findings import own_findings
 from raybootd.config.settings import Settings
+from raybootd.core.events import CallerRefused
 from raybootd.core.follow import HEAD_PATIENCE, HOLD
 from raybootd.core.head.orders import AskNode, AskNodes
 from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
@@ -51,6 +52,7 @@ class Routes:
         self._targets = (float("-inf"), b"")
         gate = Gate(self._places) if context.plan.settings.tls else None
         self.server = server = Server(Verifier(context.plan.cluster), gate)
+        server.on_refusal = lambda address, why: context.post(CallerRefused(address, _REFUSALS[why]))
         server.open("/healthz", self._healthz)
         server.open("/readyz", self._readyz)
         server.open("/metrics", self._metrics)

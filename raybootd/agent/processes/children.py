@@ -119,8 +119,8 @@ class Children:
         # If the disk is the trouble, the keeper cannot open the log either, and reports that.
         with contextlib.suppress(OSError):
             await context.disk.run(context.folders.restore)
-            if spawn.kind == "ray":
-                await context.disk.run(handoff.clear, folder)
+        if spawn.kind == "ray":
+            await self._clear_last_launch(folder)
         if spawn.name == LOG_COPIER:
             await self._log_copier.describe()
         argv, env = spawn.argv, self._env()
@@ -139,6 +139,11 @@ class Children:
             env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
             env |= consent.variables(os.getppid()) | context.ray_tls
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
+
+    async def _clear_last_launch(self, folder: Path) -> None:
+        """However slow the disk is. A starter that found the last orders would join the last head, or open its store."""
+        with contextlib.suppress(OSError):
+            await asyncio.wrap_future(self._context.disk.submit(handoff.clear, folder))
 
     def _env(self) -> dict[str, str]:
         return node_variables.marked(environment.inherited(os.environ) | variables.cluster_env(self._context))

@@ -20,12 +20,14 @@ class Logs:
     def __init__(self, context: Context) -> None:
         self._context, self._files = context, log_job.LogJob(context.folders.state)
         self._limit = FLUSH_LIMIT
+        # Deleting can take minutes, and must not hold up the next start of Ray.
+        self._deleting = Lane(limit=None)
         # A later flush serves for an earlier one too.
         self.handlers: Handlers = {FlushLogs: lambda effect: context.start(self._flush(effect), "flush")}
 
     async def keep_within_bounds(self) -> None:
         """With --log-dir the copier does this, since it knows what has been copied."""
-        folders, lane = self._context.folders, Lane(limit=None)
+        folders, lane = self._context.folders, self._deleting
         while not self._context.plan.settings.log_dir:
             with contextlib.suppress(OSError):
                 await lane.run(lambda: trim.without_copies(folders.logs, log_job.sessions(folders.temp)))
@@ -41,7 +43,7 @@ class Logs:
     async def _flush(self, effect: FlushLogs) -> LogsFlushed:
         context, where = self._context, self._context.plan.settings.log_dir
         if not where:
-            context.disk.submit(log_job.prune, context.folders.temp)
+            self._deleting.submit(log_job.prune, context.folders.temp)
             return LogsFlushed(effect.number)
         try:
             async with asyncio.timeout(self._limit):

@@ -73,7 +73,7 @@ class Rays:
             if context.plan.settings.tls and (port := context.me.early_port):
                 url = f"http://{addresses.LOOPBACK}:{port}"
                 env |= {"RAY_DASHBOARD_ADDRESS": url, "RAY_API_SERVER_ADDRESS": url}
-                env[FOR_THE_DASHBOARD] = f"{address} {port}"
+                env[FOR_THE_DASHBOARD] = f"{address},{port}"
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
             args, bare = [*start.args, f"--temp-dir={temp}", *joins], effect.kind == "bare head"
             first = context.plan.mode == "run" and effect.kind == "head"

@@ -149,11 +149,10 @@ class Command:
         return Lease(NAME, max(0.0, self._voter.election.confirmed_at + self.policy.lease))
 
     def renew_lease(self) -> None:
-        if (
-            NAME in self._supervisor.children
-            and (lease := self._lease())
-            and lease.until > self._leased_until
-        ):
+        """Never during a sweep: the keeper may have forgotten the child by now, and would hold the next to that lease."""
+        if self._supervisor.stage(NAME) in (Stage.ABSENT, Stage.STARTING, Stage.SWEEPING):
+            return
+        if (lease := self._lease()) and lease.until > self._leased_until:
             self._leased_until = lease.until
             self._state.do(lease)
 

@@ -41,7 +41,7 @@ class Head:
             formed = saved.assignment is not None and saved.assignment.state != "forming"
             saved.head = HeadMemory(leadership.first_epoch, Verdict(), state.me.compatibility.ray, formed)
         self.memory = saved.head
-        self.history = History(state, working=adopted and self.memory.formed and self.memory.verdict.is_calm)
+        self.history = History(state, self.memory)
         if not adopted:
             self.history.interrupted(
                 "head", state.name, f"{state.name} is head, epoch {leadership.lead.epoch}"
@@ -112,8 +112,11 @@ class Head:
             roster.seats.gathering = False
             if roster.seats.are_open:
                 roster.seats.open()
-        if state.saved.quarantine and not (memory.outcome or self._stepping_aside):
-            self._leave_bad_host()
+        own = roster.members.get(roster.head_rank)
+        # With a store a move costs no work, so a removed host that had to stand does not stay head.
+        removed = state.config.store and own and roster.lasting_name(own) in roster.removed
+        if (state.saved.quarantine or removed) and not (memory.outcome or self._stepping_aside):
+            self._make_way("it is quarantined" if state.saved.quarantine else "it was removed")
         progress = (
             summary.progress(roster)
             + self.rendezvous.quarantines.remark
@@ -142,6 +145,8 @@ class Head:
         )
         self.rendezvous.publish(notice, progress)
         runs = self.command is None or (self.command.run.phase == "running" and not self.stall)
+        if self._stepping_aside:
+            self.history.moving()
         self.history.follow(cluster, runs and cluster == "ready" and roster.whole(), progress, memory.outcome)
         if state.in_touch:
             state.progress = progress
@@ -157,12 +162,12 @@ class Head:
         all_back = self._state.passed(self._began + RETURN_LIMIT) and self.rendezvous.knows_everyone
         return all_back and all(report.profile.get("secret") == ours for report in living)
 
-    def _leave_bad_host(self) -> None:
+    def _make_way(self, reason: str) -> None:
         """Until another voter can take over, this node stays head and runs no tasks."""
         state = self._state
         state.passed(state.now + 1.0)  # nothing else tells when a successor appears
         if self._voter.has_successor() and (self.command is None or self.command.can_move()):
-            self.step_aside("it is quarantined", None)
+            self.step_aside(reason, None)
 
     def _cluster_state(self) -> ClusterState:
         if self.memory.outcome or self.memory.stop_signal:

@@ -2,6 +2,7 @@
 
 from raybootd.core.messages import ClusterState, Fault, Join, Outcome, Report
 from raybootd.core.roster.member import Member
+from raybootd.core.saved import HeadMemory
 from raybootd.core.state import State
 
 # Each voter reports the loss of the last head.
@@ -9,8 +10,8 @@ REPEAT_GAP = 30.0
 
 
 class History:
-    def __init__(self, state: State, working: bool) -> None:
-        self._state, self._working = state, working
+    def __init__(self, state: State, memory: HeadMemory) -> None:
+        self._state, self._memory = state, memory
         self._cluster_state: ClusterState | None = None
         self._ended = False
         self._last_lost_head = "", 0.0
@@ -37,8 +38,12 @@ class History:
             self.interrupted("fault", fault.node, str(fault), fault.lag)
 
     def interrupted(self, kind: str, node: str | None, message: str, seconds_ago: float = 0.0) -> None:
-        self._working = False
+        self._memory.working = False
         self._state.record(kind, node, message, seconds_ago)
+
+    def moving(self) -> None:
+        """The head is moving on purpose, so the cluster is not to be called degraded for it."""
+        self._cluster_state = None
 
     def follow(self, cluster: ClusterState, working: bool, progress: str, outcome: Outcome | None) -> None:
         if outcome and not self._ended:
@@ -48,6 +53,6 @@ class History:
         if cluster == "degraded" and self._cluster_state == "ready":
             self.interrupted("degraded", None, f"the cluster is degraded: {progress}")
         self._cluster_state = cluster
-        if working and not (self._working or outcome):
-            self._working = True
+        if working and not (self._memory.working or outcome):
+            self._memory.working = True
             self._state.record("working", None, f"the cluster is working: {progress}")

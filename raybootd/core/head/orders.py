@@ -26,6 +26,7 @@ class Census(Struct, frozen=True):
     failover_possible: bool
     stalled: bool
     waits_in_vain: bool
+    drained_voters: int
 
 
 class AskNode(Struct, frozen=True):
@@ -82,7 +83,9 @@ class Orders:
         nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
         head = self._head
         troubles = bool(head.stall), bool(head.demand.hopeless)
-        return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles)
+        voters = self._state.config.expected[: self._state.config.voters]
+        drained = len(roster.drained.intersection(voters))
+        return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles, drained)
 
     def agents(self, order: Order) -> AskNodes:
         roster = self._roster
@@ -91,7 +94,18 @@ class Orders:
         return AskNodes(agents, {m.name: "does not answer" for m in members if m.lost})
 
     # Each node reads its own.
-    stacks = events = agents
+    stacks = agents
+
+    def events(self, order: Order) -> AskNodes:
+        """A node that has left in order has no stacks, but it has taken its journal with it."""
+        roster = self._roster
+        away = (
+            *(m.name for m in roster.members.values() if m.gone),
+            *roster.absent().values(),
+            *sorted(roster.removed),
+        )
+        agents = self.agents(order).agents
+        return AskNodes(agents, {name: "is away" for name in away if name not in agents})
 
     def wait(self, order: Order) -> Answer:
         nodes = self._roster.needed if order.nodes is None else order.nodes

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.core.effects import CheckRival, Reply, Say
-from raybootd.core.events import RivalChecked
+from raybootd.core.events import CallerRefused, RivalChecked
 from raybootd.core.head.history import History
 from raybootd.core.head.quarantines import Quarantines
 from raybootd.core.head.rdma_ports import RdmaPorts
@@ -120,6 +120,14 @@ class Rendezvous:
             )
         else:
             self._admit(checked.request, join, None)
+
+    def caller_refused(self, refused: CallerRefused) -> bool:
+        """A member that lives may be refused once as the secret changes, and then tries its other one."""
+        there = next((m for m in self.roster.members.values() if m.report.address == refused.address), None)
+        if (there is None or there.gone) and self.roster.missing():
+            name = there.name if there else refused.address
+            self._state.record("refusal", name, f"{name} {refused.reason}")
+        return False
 
     def _refuse(self, number: int, join: Join, refusal: str) -> None:
         if self.roster.refusals.get(join.report.hostname) != refusal:

@@ -23,7 +23,7 @@ class Stall:
         self._state, self._roster, self._demand, self._history = state, roster, demand, history
         # What has been said, until the job moves again.
         self.fault: Fault | None = None
-        self.timed_out = False
+        self.timed_out = self._blindness_said = False
         self._timeout = state.config.stall_timeout
         self._limit = min(STALLED_AFTER, self._timeout or STALLED_AFTER)
         self._period = min(LOOK_PERIOD, self._limit / 4)
@@ -74,6 +74,12 @@ class Stall:
             if still < limit:
                 self._look_at = min(self._look_at, self._moved_at + limit)
         if any(answer.unsure for answer in sought.answers.values()):
+            unreadable = next((group for group in found.groups if group.stack.state == "unreadable"), None)
+            if unreadable and still >= self._limit and not self._blindness_said:
+                self._blindness_said = True
+                self._state.say(
+                    f"cannot tell whether the job moves: {stacks.describe(unreadable)}", "warning"
+                )
             return
         if self._timeout and still >= self._timeout:
             self.timed_out = True

@@ -96,7 +96,9 @@ class Roster:
         if before.node_id not in ("", report.node_id, member.dead):
             effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
         if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
-            effects.append(Noted(report.fault))
+            # No work runs on a spare, so its own trouble cannot be why the command fails.
+            harmless = report.fault.node == member.name and self.seats.is_surplus(member)
+            effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault))
         member.lost = member.doubted = False
         member.silent = member.refused = member.unheard = 0.0
         self._forget_former_rank(report, rank)

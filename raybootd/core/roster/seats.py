@@ -41,6 +41,10 @@ class Seats:
         decided = self.are_open and not (self.gathering and self._has_topology)
         return "spare" if decided and member.rank in self.waiting else "worker"
 
+    def is_surplus(self, member: Member) -> bool:
+        """All seats are taken by others."""
+        return not member.seated and member.rank != self._head_rank and self._room() <= 0
+
     def open(self) -> None:
         self.are_open = True
         for rank in sorted(self._members):

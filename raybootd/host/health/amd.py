@@ -34,7 +34,9 @@ class ErrorCounts:
 def make(subject: Subject) -> ErrorCounts | None:
     # ROCm numbers GPUs in the order of their PCI addresses, which the cards' own numbers need not follow.
     devices = sorted({ras.parent.resolve() for ras in subject.sysfs.glob("class/drm/card*/device/ras")})
-    listed = gpus.listed(subject.environ)
+    # Where that is set, the other variables count within it.
+    rocm = {name: value for name, value in subject.environ.items() if name == "ROCR_VISIBLE_DEVICES"}
+    listed = gpus.listed(rocm or subject.environ)
     by_number = listed is not None and all(name.isdigit() for name in listed)
     ours = {
         index: device for index, device in enumerate(devices) if not by_number or str(index) in (listed or ())

@@ -38,8 +38,8 @@ class Watch:
         if self._crashed:
             self._child = None
             return [HealthFinding("warning", "NVML crashes, so the GPUs cannot be checked")]
-        findings, links = json.loads(line)
-        self._seen.add("nvidia", links)
+        findings, parts = json.loads(line)
+        self._seen.add("nvidia", parts)
         return [HealthFinding(*fields) for fields in findings]
 
     def hurry(self) -> None:

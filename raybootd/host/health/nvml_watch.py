@@ -1,9 +1,10 @@
-"""Listens to NVML: `python nvml_watch.py GPUS [LINK...]`. It ends when standard input closes.
+"""Listens to NVML: `python nvml_watch.py GPUS [PART...]`. It ends when standard input closes.
 
-GPUS is the JSON list of the node's GPUs, or null for all. Each LINK is an NVLink that has been up, as `GPU/LINK`.
+GPUS is the JSON list of the node's GPUs, or null for all. Each PART has been seen working: a GPU by its
+index, or an NVLink as `GPU/LINK`.
 
 It prints a line of JSON after an Xid, when a line comes on standard input, and otherwise every few seconds. That
-holds its findings, each as `[severity, text, xid, once]`, and the links that have been up.
+holds its findings, each as `[severity, text, xid, once]`, and the parts that have been seen working.
 """
 
 import contextlib
@@ -84,10 +85,10 @@ def xid_finding(index: int, xid: int) -> Finding:
 
 
 class Gpu:
-    def __init__(self, index: int, links: list[str]) -> None:
+    def __init__(self, index: int, parts: list[str]) -> None:
         self.index = index
         self.handle: Any = None
-        self.were_up = {int(link.partition("/")[2]) for link in links if link.startswith(f"{index}/")}
+        self.were_up = {int(part.partition("/")[2]) for part in parts if part.startswith(f"{index}/")}
         self._links_surveyed = False
         # A GPU that fails from the start gets no benefit of the doubt.
         self._errors = PERSISTS - 1
@@ -184,14 +185,17 @@ def _xids(gpus: list[Gpu], events: Any, wait: float) -> list[Finding]:
 
 def _print(findings: list[Finding], gpus: list[Gpu]) -> None:
     links = [f"{gpu.index}/{link}" for gpu in gpus for link in gpu.were_up]
-    print(json.dumps([findings, links]), flush=True)
+    print(json.dumps([findings, [str(gpu.index) for gpu in gpus] + links]), flush=True)
 
 
-def main(listed: list[str] | None, links: list[str]) -> None:
+def main(listed: list[str] | None, parts: list[str]) -> None:
     while True:
         try:
             pynvml.nvmlInit()
-            every_gpu = (Gpu(index, links) for index in range(pynvml.nvmlDeviceGetCount()))
+            count = pynvml.nvmlDeviceGetCount()
+            every_gpu = (
+                Gpu(index, parts) for index in sorted({*range(count), *map(int, filter(str.isdigit, parts))})
+            )
             gpus = [gpu for gpu in every_gpu if gpu.is_among(listed)]
             break
         except pynvml.NVMLError as error:
@@ -199,7 +203,7 @@ def main(listed: list[str] | None, links: list[str]) -> None:
             failure = (severity, f"NVML does not start ({error})", 0, False)
             _print([] if error.value in _WILL_NOT_TELL else [failure], [])
             _is_asked(10 * POLL_PERIOD)
-    events, count = None, max((gpu.index + 1 for gpu in gpus), default=0)
+    events = None
     with contextlib.suppress(pynvml.NVMLError):
         events = pynvml.nvmlEventSetCreate()
     while True:

@@ -1,4 +1,4 @@
-"""The ports and links that have been up. Only those can be found down, so the next agent must know of them."""
+"""The GPUs, ports and links that have worked. Only those can be found missing, so the next agent must know of them."""
 
 import contextlib
 from collections.abc import Iterable

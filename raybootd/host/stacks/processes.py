@@ -38,7 +38,10 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
         title = os.fsdecode(tree.command_line(process).partition(b"\0")[0])
         name = title.removeprefix("ray::").partition(".")[0].partition("(")[0].strip()
         if parent := found.get(process.parent):
-            found[process.pid] = _describe(process, "subprocess", parent.name)
+            # A submitted job's driver is started by that actor, through a shell.
+            starts_job = parent.kind == "worker" and parent.name == "JobSupervisor"
+            is_driver = starts_job or (parent.kind == "driver" and not parent.is_python)
+            found[process.pid] = _describe(process, "driver" if is_driver else "subprocess", parent.name)
         elif title.endswith("/raylet"):
             raylets.add(process.pid)
         elif title.startswith("ray::") and not name.startswith(_NOT_AT_WORK):
@@ -46,8 +49,13 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
                 found[process.pid] = _describe(process, "worker", name)
         elif process.parent in raylets and not title.startswith("ray::") and "python" not in title:
             raylets.add(process.pid)  # a wrapper, such as `uv run`
-    zombies = {process.pid for family in families.values() for process in family if process.state == "Z"}
-    return [process for process in found.values() if process.pid not in zombies]
+    idle = {p.pid for family in families.values() for p in family if p.pid in found and _does_nothing(p)}
+    return [process for process in found.values() if process.pid not in idle]
+
+
+def _does_nothing(process: tree.Process) -> bool:
+    """Ray watches each submitted job with a shell loop, whose new `sleep` each second is no sign of movement."""
+    return process.state == "Z" or tree.command_line(process).startswith(b"sleep\0")
 
 
 def other_drivers(keeper: int, ray_logs: Path) -> list[JobProcess]:

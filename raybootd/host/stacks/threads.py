@@ -67,10 +67,10 @@ class Thread(NamedTuple):
     where: str
     in_collective: bool
     frames: tuple[Frame, ...]
-    # Stands for the stack without its innermost line, and for the variables of the user's functions.
+    # Stands for the stack without its innermost line, and for the variables of the job's functions and its libraries'.
     digest: int
-    # The user's own frames with their whole paths, if the innermost is one of them.
-    own_frames: tuple[Frame, ...]
+    # Those functions with their whole paths. Empty while the thread waits in Ray, a collective or the standard library.
+    working_frames: tuple[Frame, ...]
 
 
 def read(pid: int) -> list[Thread]:
@@ -122,7 +122,10 @@ def _thread(dump: _Dump, own: list[_Call]) -> Thread:
     # A collective may poll in Python while it waits.
     steady = [call for call in calls if not call.is_collective]
     places = [(call.name, call.filename, call.line * (call is not calls[0])) for call in steady]
-    variables = [call.locals for call in own if not call.is_collective]
+    # A library may hold the job's loop, and with it the count of its steps.
+    working = [call for call in steady if not (call.is_rays or call.is_standard)]
+    variables = [call.locals for call in working]
+    waits = calls[0].is_standard or any(call.is_rays or call.is_collective for call in inside)
     shown = [call for call in calls if not call.is_rays or call in called[-1:]]
     return Thread(
         dump.os_thread_id or 0,
@@ -131,5 +134,5 @@ def _thread(dump: _Dump, own: list[_Call]) -> Thread:
         len(steady) < len(calls),
         tuple(Frame(c.name, c.library or Path(c.filename).name, c.line) for c in shown[:MOST_FRAMES]),
         hash(msgspec.json.encode((places, variables))),
-        () if inside else tuple(Frame(call.name, call.filename, call.line) for call in own),
+        () if waits else tuple(Frame(call.name, call.filename, call.line) for call in working),
     )

@@ -17,7 +17,12 @@ FRESH_FOR = 35.0
 IO_A_SECOND = 50_000
 GROWTH_A_SECOND = 500_000
 CPU_SHARE = 0.1
+# For a program that is not Python, and so has no threads of Ray's.
+PROGRAM_CPU_SHARE = 0.02
 RDMA_A_SECOND = 1_000_000
+# A thread that uses this share of a core without the GIL, and seldom sleeps, is in one long call that computes.
+COMPUTING_SHARE = 0.25
+SLEEPS_A_SECOND = 100
 READERS = min(16, len(os.sched_getaffinity(0)) * 2)
 
 Reading = list[Thread] | Unreadable
@@ -30,6 +35,7 @@ class Mark(NamedTuple):
     # The innermost lines on which it has been seen with this digest. A spin soon runs out of new ones.
     lines: frozenset[int]
     counters: Counters
+    owns_gil: bool
 
 
 def stacks(node: str, processes: list[JobProcess]) -> NodeStacks:
@@ -64,11 +70,8 @@ class Watch:
             batch = _read_all([p for p in processes if (p.pid == self._last_mover) == first])
             movers = []
             for process, reading in batch.items():
-                busy = (
-                    fresh
-                    and _cpu_share(before[process.pid], self._counters[process.pid], seconds) > CPU_SHARE
-                )
-                moved = self._compare(process, reading, busy, now)
+                counted = (before[process.pid], self._counters[process.pid]) if fresh else None
+                moved = self._compare(process, reading, counted, seconds)
                 unsure |= moved is None
                 movers += [process.pid] if moved else []
             if movers:
@@ -77,21 +80,27 @@ class Watch:
             readings |= batch
         return NodeStacks(_groups(node, readings), unsure=unsure)
 
-    def _compare(self, process: JobProcess, reading: Reading, busy: bool, now: float) -> bool | None:
-        """Whether it has moved; None if that cannot be told."""
+    def _compare(
+        self, process: JobProcess, reading: Reading, counted: tuple[Counters, Counters] | None, seconds: float
+    ) -> bool | None:
+        """Whether it has moved; None if that cannot be told. `counted` is from the last look and this one."""
+        now, busy = self._looked_at, counted is not None and _cpu_share(*counted, seconds) > CPU_SHARE
         if process.stopped:
             return False
         if isinstance(reading, Unreadable):
-            return busy or None
+            # If its main thread has not even woken, there is nothing that its stack could add.
+            return busy or (False if counted and counted[0].sleeps == counted[1].sleeps else None)
         read_at, before = self._marks.get(process.pid, (float("-inf"), {}))
         marks, moved = {}, before.keys() != {thread.id for thread in reading}
         for thread in reading:
             last, line = before.get(thread.id), thread.frames[0].line
             same = last is not None and last.digest == thread.digest
             lines = last.lines if last and same else frozenset()
-            marks[thread.id] = mark = Mark(thread.digest, lines | {line}, counters.of(process.pid, thread.id))
+            marks[thread.id] = mark = Mark(
+                thread.digest, lines | {line}, counters.of(process.pid, thread.id), thread.owns_gil
+            )
             moved |= not (last and same and (line in lines or thread.in_collective))
-            moved |= bool(last and _runs_unseen(process.pid, thread, last.counters, mark.counters))
+            moved |= bool(last and _runs_unseen(process.pid, thread, last, mark, now - read_at))
         self._marks[process.pid] = now, marks
         # With no thread in the user's code, it may run coroutines, or tasks that are too short to be caught.
         return (moved or (busy and not reading)) if now - read_at < FRESH_FOR else None
@@ -103,25 +112,32 @@ def _cpu_share(before: Counters, now: Counters, seconds: float) -> float:
 
 def _works(process: JobProcess, before: Counters, now: Counters, seconds: float) -> bool:
     """It loads, saves or compiles; or it is a server, whose work is to wait."""
-    if not process.is_python:
-        return now.cpu_seconds > before.cpu_seconds or now.io_bytes > before.io_bytes
+    # A helper that only ticks over, as a metrics logger does, must not hide a hang.
+    computes = not process.is_python and _cpu_share(before, now, seconds) > PROGRAM_CPU_SHARE
     return (
-        now.io_bytes - before.io_bytes > IO_A_SECOND * seconds
+        computes
+        or now.io_bytes - before.io_bytes > IO_A_SECOND * seconds
         or abs(now.resident_bytes - before.resident_bytes) > GROWTH_A_SECOND * seconds
         or process.name.startswith("ServeReplica")
     )
 
 
-def _runs_unseen(pid: int, thread: Thread, before: Counters, now: Counters) -> bool:
-    """It prints or reads; or it runs, and keeps its count where py-spy cannot see."""
+def _runs_unseen(pid: int, thread: Thread, last: Mark, mark: Mark, seconds: float) -> bool:
+    """It prints, reads or computes; or it runs, and keeps its count where py-spy cannot see."""
+    before, now = last.counters, mark.counters
     if now.io_bytes > before.io_bytes:
         return True
     woke, ran = now.sleeps > before.sleeps, now.cpu_seconds > before.cpu_seconds
-    if not (thread.own_frames and (woke or ran)):
+    if not (thread.working_frames and (woke or ran)):
         return False
     # A thread that waits for a GPU spins, without the GIL.
     ran = ran and (thread.owns_gil or not counters.uses_a_gpu(pid))
-    progress = loops.progress(thread.own_frames)
+    in_one_call = (
+        not (last.owns_gil or mark.owns_gil) and now.sleeps - before.sleeps < SLEEPS_A_SECOND * seconds
+    )
+    if ran and in_one_call and _cpu_share(before, now, seconds) > COMPUTING_SHARE:
+        return True
+    progress = loops.progress(thread.working_frames)
     return (progress == "hidden" and (woke or ran)) or (
         progress == "unknown" and woke and not thread.owns_gil
     )
