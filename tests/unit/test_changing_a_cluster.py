@@ -215,6 +215,7 @@ def test_a_drain_outlasts_a_move_of_the_only_voter():
     world, faults = cluster((0, 1), 4)
     world.invariants.disturbed_until = float("inf")
     world.invariants.faulted.update(world.hosts)
+    world.invariants.may_lose_work.add(world.hosts[3])
     world.hosts[3].power_on()
     world.pass_time(5)
     world.order(0, "drain", Order(node="node3"))
@@ -227,7 +228,7 @@ def test_a_drain_outlasts_a_move_of_the_only_voter():
 
 def test_the_history_says_that_the_cluster_works_again_though_the_head_has_reloaded_meanwhile():
     world, faults = formed()
-    faults.terminate(world.hosts[2], 20)
+    faults.restart_service(world.hosts[2], 20)
     world.pass_time(8)
     faults.reload(world.hosts[0])
     world.pass_time(30)
