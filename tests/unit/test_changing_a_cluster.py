@@ -228,8 +228,8 @@ def test_a_drain_outlasts_a_move_of_the_only_voter():
 
 def test_the_history_says_that_the_cluster_works_again_though_the_head_has_reloaded_meanwhile():
     world, faults = formed()
-    faults.restart_service(world.hosts[2], 20)
-    world.pass_time(8)
+    faults.reboot(world.hosts[2], 25)
+    world.pass_time(16)
     faults.reload(world.hosts[0])
     world.pass_time(30)
     assert [kind for kind in kinds(world) if kind in ("working", "degraded")] == [
