@@ -70,7 +70,7 @@ def test_two_jobs_share_hosts_and_scancel_lets_one_checkpoint(slurm):
     script = f"trap 'python {JOBS}/alive.py >checkpoint; exit 0' TERM; touch began-$SLURM_JOB_ID; while :; do sleep 0.1; done"
     options = ("-N2", "-w", "node[0-1]", "--mem=1900", "--wrap")
     (slurm.folder / "job.sh").write_text(script)
-    line = f"trap : TERM; srun raybootd run {' '.join(NO_DASHBOARD)} -- bash job.sh"
+    line = f"trap : TERM; srun raybootd run --tls {' '.join(NO_DASHBOARD)} -- bash job.sh"
     first, second = Job(slurm, *options, line), Job(slurm, *options, line)
     until(lambda: len(list(slurm.folder.glob("began-*"))) == 2, timeout=150)
     assert "say which with --cluster" in slurm[0].raybootd("status", check=False).stderr
@@ -82,6 +82,8 @@ def test_two_jobs_share_hosts_and_scancel_lets_one_checkpoint(slurm):
         slurm.login.raybootd("attach", second.id, "1", "--", "raybootd", "status", "--json").stdout
     )
     assert (status["cluster"], status["state"]) == (f"slurm-{second.id}.0", "ready")
+    attached = slurm.login.raybootd("attach", second.id, "1", "--", "python", JOBS / "alive.py")
+    assert '["node0", "node1"]' in attached.stdout
     slurm.login.run("scancel", "--signal=USR1", second.id)
     assert second.ended() == 128 + 10
 

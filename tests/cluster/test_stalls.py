@@ -38,7 +38,7 @@ class TestAStandingCluster:
         assert sorted(line for line in text.splitlines() if not line.startswith(" ")) == [
             "2 subprocesses on node[0-1] in decode (<string>:2)",
             "2 workers on node[0-1] in fetch (<string>:7)",
-            f"the driver on node0, pid {net.driver.pid}, in ray.get (<string>:11)",
+            f"the driver on node0, pid {net.driver.pid}, in ray.get (<string>:12)",
         ]
         answer = net[0].raybootd("stacks", "--json", "node1").stdout
         assert "hunter2" not in answer + text

@@ -15,7 +15,7 @@ QUICK = {"head_args": "--include-dashboard=false"}
 def value():
     factor = 6
 
-    @ray_launch(nodes=2, run_async=True, **QUICK)
+    @ray_launch(nodes=2, run_async=True, tls=True, **QUICK)
     def work(number):
         return ray.get(ray.remote(lambda: number * factor).remote()), len(ray.nodes())
 

@@ -1,4 +1,4 @@
-"""Sends a marker between hosts: as an argument, in a large object, and in the logs of a job on another host."""
+"""Sends a marker between hosts: as an argument, in a large object, in a runtime environment, and in a job's logs."""
 
 import asyncio
 import json
@@ -40,6 +40,12 @@ job = jobs.submit_job(
 while not jobs.get_job_status(job).is_terminal():
     time.sleep(0.2)
 logs = [jobs.get_job_logs(job), asyncio.run(follow(job))]
+# A runtime environment is listed only while something uses it.
+holder = ray.remote(type("Holder", (), {})).options(
+    num_cpus=0, label_selector=others[-1], runtime_env={"env_vars": {"WORD": MARKER}}
+)
+actor = holder.remote()
+ray.get(actor.__ray_ready__.remote())
 assert any(MARKER in str(one.runtime_env) for one in list_runtime_envs())
 while not any(job in event.message for event in list_cluster_events()):
     time.sleep(0.5)
