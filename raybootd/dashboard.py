@@ -61,9 +61,8 @@ class Forwarder:
         if "RAYBOOTD_TLS" in self._answer.env:
             return await tunnel.connect(self._cluster.endpoints[0], [keys.signing], tunnel.DASHBOARD), request
         url = urlsplit(self._answer.env["RAY_DASHBOARD_ADDRESS"])
-        stream = await asyncio.wait_for(
-            asyncio.open_connection(url.hostname, url.port), tunnel.CONNECT_TIMEOUT
-        )
+        async with asyncio.timeout(tunnel.CONNECT_TIMEOUT):
+            stream = await asyncio.open_connection(url.hostname, url.port)
         probes.keep_alive(stream[1].get_extra_info("socket"), give_up_after=10.0)
         return stream, request
 

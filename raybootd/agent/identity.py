@@ -90,7 +90,8 @@ async def rank_by_address(plan: Plan, most: int = MOST_RESOLVED) -> int | None:
 async def resolve_all(peers: Iterable[Peer]) -> list[list[str]]:
     async def resolve(peer: Peer) -> list[str]:
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.to_thread(addresses.resolve, peer.host), RESOLVE_TIMEOUT)
+            async with asyncio.timeout(RESOLVE_TIMEOUT):
+                return await asyncio.to_thread(addresses.resolve, peer.host)
         return []
 
     return await asyncio.gather(*map(resolve, peers))

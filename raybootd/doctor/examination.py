@@ -83,7 +83,8 @@ class Examination:
         plan, rank = self._plan, self._rank
         waiting = [""]
         try:
-            keys = await asyncio.wait_for(identity.load_keys(plan, rank, waiting.append), self._patience)
+            async with asyncio.timeout(self._patience):
+                keys = await identity.load_keys(plan, rank, waiting.append)
         except TimeoutError:
             raise RaybootdError(waiting[-1]) from None
         if status := await self._ask_running_cluster(keys.signing):

@@ -147,7 +147,8 @@ class Hub:
 
 async def _wait(event: asyncio.Event, timeout: float) -> None:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(event.wait(), max(timeout, 0.001))
+        async with asyncio.timeout(timeout):
+            await event.wait()
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:

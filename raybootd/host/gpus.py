@@ -92,7 +92,8 @@ async def query() -> Gpus:
         stderr=asyncio.subprocess.DEVNULL,
     )
     try:
-        output, _ = await asyncio.wait_for(child.communicate(), QUERY_TIMEOUT)
+        async with asyncio.timeout(QUERY_TIMEOUT):
+            output, _ = await child.communicate()
         return msgspec.json.decode(output, type=Gpus)
     except (TimeoutError, msgspec.DecodeError):
         return Gpus(error="NVML hangs or crashes")

@@ -24,8 +24,7 @@ class Lane(ThreadPoolExecutor):
     async def run(self, call: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
         """Raises TimeoutError, which is an OSError, past the lane's limit."""
         try:
-            return await asyncio.wait_for(
-                asyncio.wrap_future(self.submit(call, *arguments, **options)), self._limit
-            )
+            async with asyncio.timeout(self._limit):
+                return await asyncio.wrap_future(self.submit(call, *arguments, **options))
         except TimeoutError:
             raise TimeoutError(errno.ETIMEDOUT, "it does not answer") from None

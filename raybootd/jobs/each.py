@@ -201,9 +201,8 @@ class Jobs:
 
         async def stop_all(running: list[Any]) -> None:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    asyncio.gather(*map(stop, running), return_exceptions=True), STOP_LIMIT
-                )
+                async with asyncio.timeout(STOP_LIMIT):
+                    await asyncio.gather(*map(stop, running), return_exceptions=True)
 
         if running := [job for job in jobs if not job.status.is_terminal()]:
             live = {node.node_id for node in self._live_nodes()}

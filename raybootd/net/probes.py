@@ -65,5 +65,6 @@ async def until_closed(host: str, port: int) -> None:
         else:
             was_open = True
             with contextlib.closing(writer), contextlib.suppress(OSError):
-                await asyncio.wait_for(reader.read(), HELD)
+                async with asyncio.timeout(HELD):
+                    await reader.read()
         await asyncio.sleep(0.05)

@@ -49,7 +49,9 @@ async def accept(caller: Stream, places: Callable[[int], list[tuple[str, int]]])
     """The agent's end. `places` says where on this host a port may listen."""
     reader, writer = caller
     with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, OverflowError):
-        for place in places(int(await asyncio.wait_for(reader.readline(), CONNECT_TIMEOUT))):
+        async with asyncio.timeout(CONNECT_TIMEOUT):
+            wanted = int(await reader.readline())
+        for place in places(wanted):
             try:
                 local = await asyncio.open_connection(*place)
             except ConnectionRefusedError:
@@ -78,7 +80,8 @@ async def forward(caller: Stream, dial: Dial, patience: float) -> None:
         contextlib.closing(writer),
         contextlib.suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError),
     ):
-        request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), REQUEST_TIMEOUT)
+        async with asyncio.timeout(REQUEST_TIMEOUT):
+            request = await reader.readuntil(b"\r\n\r\n")
         deadline = asyncio.get_running_loop().time() + patience
         while True:
             try:

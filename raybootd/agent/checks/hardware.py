@@ -43,7 +43,8 @@ class _Schedule:
                 self.check.hurry()
             elif self.check.period:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurried.wait(), self.check.period)
+                    async with asyncio.timeout(self.check.period):
+                        await self._hurried.wait()
 
     def look_again(self) -> asyncio.Event:
         """Set once a look has ended that began after this call."""

@@ -55,7 +55,8 @@ class Hook:
             plan.settings.on_event or "", env, msgspec.json.encode(event) + b"\n", spares_children=True
         )
         try:
-            status, last_line = await asyncio.wait_for(call, LIMIT)
+            async with asyncio.timeout(LIMIT):
+                status, last_line = await call
         except TimeoutError:
             return f"did not end within {show_duration(LIMIT)}, and was killed"
         return ": ".join(filter(None, (show_exit(status), last_line))) if status else ""

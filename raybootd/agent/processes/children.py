@@ -59,7 +59,8 @@ class Children:
                 child.group_lives for name, child in self._told.items() if not name.startswith("setup")
             )
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._keeper.changed.wait(), GROUP_POLL if lingering else None)
+                async with asyncio.timeout(GROUP_POLL if lingering else None):
+                    await self._keeper.changed.wait()
             await self._tell()
 
     async def _tell(self) -> None:
@@ -84,7 +85,8 @@ class Children:
 
     async def _tail(self, name: str) -> tuple[str, ...]:
         with contextlib.suppress(OSError):
-            return await asyncio.wait_for(self._context.disk.run(logs.tail, self._log(name)), TAIL_LIMIT)
+            async with asyncio.timeout(TAIL_LIMIT):
+                return await self._context.disk.run(logs.tail, self._log(name))
         return ()
 
     def _describe(self, name: str, child: KeptChild) -> events.Child:

@@ -113,12 +113,12 @@ class Rays:
             claims.release()
 
     async def _examine(self, effect: effects.ExamineRay) -> events.RayExamined:
-        watch = self._watches.get(effect.name)
-        return (
-            await watch.answer_roll_call(effect.since)
-            if watch
-            else events.RayExamined(effect.name, asked=True)
-        )
+        if watch := self._watches.get(effect.name):
+            exam = await watch.answer_roll_call(effect.since)
+            # An exam takes seconds, in which another Ray may have taken that one's place.
+            if self._watches.get(effect.name) is watch:
+                return exam
+        return events.RayExamined(effect.name, asked=True)
 
     async def _diagnose(self, effect: effects.Diagnose) -> events.Diagnosed:
         context, watch, fault = self._context, self._watches[effect.name], effect.fault

@@ -84,7 +84,7 @@ class RayWatch:
                     self._exits_seen += 1
             if starter is None or starter.status is not None:
                 exits.append(events.RayExit(self.faults.starter_ended((starter and starter.status) or 1)))
-            if exits or self.progress != before:
+            if (exits or self.progress != before) and not self._over.is_set():
                 now = self.progress
                 limits = "; ".join(now.limits)
                 context.post(
