@@ -134,6 +134,10 @@ class PointRelay(Effect, frozen=True):
     agent_port: int
 
 
+class HoldRelay(Effect, frozen=True):
+    """Keep Ray's calls to GCS waiting until the next `PointRelay`."""
+
+
 class ForgetFormerSecret(Effect, frozen=True):
     """Answered by `SecretLoaded`."""
 

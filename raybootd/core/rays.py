@@ -76,6 +76,12 @@ class Rays:
             if assignment.session and assignment.session != self._relayed:
                 self._relayed = assignment.session
                 state.do(effects.PointRelay(assignment.session, assignment.lead.port))
+            elif (
+                self._relayed and not assignment.session and self._relayed.address != assignment.lead.address
+            ):
+                # The former head may still answer. Its successor has copied its tables, so what it is told now is lost.
+                self._relayed = None
+                state.do(effects.HoldRelay())
             if assignment.roll != state.roll:
                 self._answer_roll_call(assignment.roll)
 

@@ -4,6 +4,8 @@ An agent of any release may read what one of any other wrote. So fields may be a
 and none may change its type or its stored name.
 """
 
+from typing import NamedTuple
+
 from msgspec import Struct, field
 
 from raybootd.core.backoff import Backoff
@@ -50,6 +52,15 @@ class Leadership(Struct, frozen=True):
     former_lease_began_by: float | None = None
 
 
+class Starting(NamedTuple):
+    """A member that has been told to start Ray, and is not in Ray's table yet."""
+
+    hostname: str
+    address: str
+    port: int
+    rank: int
+
+
 class HeadMemory(Struct):
     """What the head's next agent needs. The roster is not in it: the members and Ray's table give that back."""
 
@@ -71,6 +82,8 @@ class HeadMemory(Struct):
     killed_after: float | None = None
     # The history last said that the cluster is working.
     working: bool = False
+    # Kept only while there are spares, which would otherwise get these seats.
+    starting: list[Starting] = []
 
 
 class Saved(Struct, kw_only=True):

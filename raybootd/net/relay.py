@@ -59,7 +59,7 @@ class Relay:
         finally:
             server.close()
 
-    def point(self, target: tuple[str, int]) -> None:
+    def point(self, target: tuple[str, int] | None) -> None:
         """Drops the connections to the old target, which may be silent, so that Ray reconnects at once."""
         if target != self._target:
             self._target = target

@@ -424,6 +424,7 @@ _HANDLERS = {
     effects.AskWitnesses: Agent.ask_witnesses,
     effects.TellPeersToStop: Agent.tell_peers,
     effects.PointRelay: Agent.point_relay,
+    effects.HoldRelay: lambda agent, effect: setattr(agent, "relay_target", None),
     effects.CheckRival: Agent.check_rival,
     effects.ProbeMembers: Agent.probe_members,
     effects.ReachRaylet: Agent.reach_raylet,

@@ -9,7 +9,7 @@ import os
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.agent.identity import Listeners
-from raybootd.core.effects import PointRelay
+from raybootd.core.effects import HoldRelay, PointRelay
 from raybootd.core.head.orders import AskNodes
 from raybootd.core.messages import Order
 from raybootd.errors import RaybootdError
@@ -31,7 +31,7 @@ class Relays:
             context.start(self._serve_gcs(gcs_port, tls_files.of_site(os.environ)))
         for port in filter(None, (dashboard_port, listeners.early_port)):
             context.start(self._serve_dashboard(port))
-        self.handlers: Handlers = {PointRelay: self._point}
+        self.handlers: Handlers = {PointRelay: self._point, HoldRelay: lambda _: self._gcs.point(None)}
 
     def _warn(self, text: str) -> None:
         self._context.journal.say(text, "warning")

@@ -205,6 +205,7 @@ class Command:
         short = (roster.hopeless() and not state.config.on_missing) or bool(state.saved.failure)
         all_came = len(roster.members) >= len(state.config.expected)
         hung = self.stall.fault if self.stall.timed_out and run.phase in ("running", "aborting") else None
+        standing = self._rendezvous.quarantines.standing_fault if run.phase == "roll call" else None
         return ClusterFacts(
             ready=len(roster.seats.ready),
             progress=self._rendezvous.progress,
@@ -221,7 +222,7 @@ class Command:
             roll_answered=run.phase == "roll call"
             and self._rendezvous.knows_everyone
             and all(m.gone or m.report.roll == run.roll for m in roster.members.values() if m.seated),
-            cause=self._earlier_fault() or hung,
+            cause=self._earlier_fault() or hung or standing,
             hung=hung,
         )
 

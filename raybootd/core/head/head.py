@@ -11,7 +11,7 @@ from raybootd.core.head.table import Table
 from raybootd.core.messages import ClusterState, Fault
 from raybootd.core.rays import Rays
 from raybootd.core.roster import summary
-from raybootd.core.saved import HeadMemory, Leadership
+from raybootd.core.saved import HeadMemory, Leadership, Starting
 from raybootd.core.services import shell
 from raybootd.core.state import State
 from raybootd.core.supervise import Stage, Supervisor
@@ -51,6 +51,8 @@ class Head:
         self.roster.obey(voter.election.record.decisions)
         inherits = state.config.store or (adopted and bool(rays.head.launch))
         self.table = Table(state, voter, self.rendezvous, inherits)
+        for starting in self.memory.starting:
+            self.roster.keep_seat(starting)
         self.demand = Demand(state)
         self.command = (
             Command(state, voter, rays, supervisor, self.rendezvous, self.demand)
@@ -67,14 +69,17 @@ class Head:
         state, members = self._state, len(self.roster.members)
         # The rounds of one step count as one decision.
         same_step = state.now == self._decided_at
-        if (
+        is_due = (
             members <= LIVE_PROGRESS
             or same_step
             or state.passed(self._decided_at + members / MEMBERS_A_SECOND)
-        ):
+        )
+        if is_due:
             self._decided_at = state.now
             self._review()
         self.rendezvous.answer_polls()
+        if is_due:
+            self._remember_who_starts()
         self.table.decide()
         self.demand.decide(self._rays.session)
         if self._stepping_aside:
@@ -152,6 +157,15 @@ class Head:
             state.progress = progress
         if state.config.on_missing:
             self._call_on_missing(state.config.on_missing)
+
+    def _remember_who_starts(self) -> None:
+        seats = self.roster.seats
+        members = seats.starting if seats.waiting else ()
+        self.memory.starting = [
+            Starting(m.report.hostname, m.report.address, m.report.port, m.rank)
+            for m in members
+            if m.rank != self.roster.head_rank
+        ]
 
     def _has_one_secret(self) -> bool:
         """Worked out only while some node has two, and once the members have found their way back."""

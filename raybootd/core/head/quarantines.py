@@ -28,6 +28,14 @@ class Quarantines:
         member = next(iter(self._spared.values()), None)
         return f"; {member.name} and its like stay in, since {too_many(member.spared)}" if member else ""
 
+    @property
+    def standing_fault(self) -> Fault | None:
+        """Of a node that was spared and is in use. It can fail one attempt after another, with no new finding."""
+        for member in self._spared.values():
+            if member.seated and (found := member.report.suspicion):
+                return self._state.stamped(Fault(member.name, found.kind, found.reason))
+        return None
+
     def reported(self, member: Member) -> None:
         report = member.report
         if report.quarantine:
@@ -60,7 +68,9 @@ class Quarantines:
             roster.order_out(member, finding)
             self._state.record("quarantine", member.name, f"{member.name} is quarantined: {finding.reason}")
         elif finding.kind != REPEATED:
-            if not any(other.spared == finding.kind for other in self._spared.values()):
+            # Each node says so of itself, and the head of the first other one.
+            is_first = not any(other.spared == finding.kind for other in self._spared.values())
+            if is_first and member.rank != roster.head_rank:
                 self._state.say(f"{member.name} stays in Ray: {too_many(finding.kind)}", "warning")
             member.spared, self._spared[member.rank] = finding.kind, member
             roster.touched.add(member.rank)

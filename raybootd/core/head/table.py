@@ -38,6 +38,7 @@ class Table:
         self._probing: ProbeMembers | None = None
         self._probe_at = math.inf
         self._unheard_before: set[int] = set()
+        self._unclaimed_before: set[str] = set()
 
     @property
     def tick_at(self) -> float:
@@ -72,6 +73,7 @@ class Table:
         if state.now >= self._whole_at:
             members = roster.members
             self._whole_at = state.now + TABLE_PERIOD * max(1, len(members) / 1000)
+            self._judge_unclaimed()
         asked = [member for member in members.values() if member.report.node_id not in ("", member.dead)]
         rendezvous.unchecked = {}
         unregister = dict(itertools.islice(rendezvous.to_unregister.items(), UNREGISTER_BATCH))
@@ -80,6 +82,18 @@ class Table:
         )
         self._syncing = sync, asked
         state.do(sync)
+
+    def _judge_unclaimed(self) -> None:
+        """A report may be older than Ray's table, so a raylet has ended only if a second look finds it unclaimed too."""
+        roster = self._roster
+        for node_id in sorted(self._unclaimed_before & roster.unclaimed.keys()):
+            member = roster.unclaimed[node_id]
+            if member.report.phase == "starting" and not member.gone:
+                continue
+            del roster.unclaimed[node_id]
+            if member.report.node_id != node_id and roster.members.get(member.rank) is member:
+                self._rendezvous.to_unregister[node_id] = f"the raylet on {member.name} has ended"
+        self._unclaimed_before = set(roster.unclaimed)
 
     def synced(self, synced: TableSynced) -> bool:
         """False if nothing has changed."""
@@ -138,8 +152,8 @@ class Table:
                 roster.found_in_ray(report, roster.limits.silence_timeout if waited_out else 0.0)
             elif member.report.node_id == found.id:
                 roster.seen_in_ray(member, found.id, alive=True)
-            elif member.report.phase != "starting":
-                self._rendezvous.to_unregister[found.id] = f"the raylet on {member.name} has ended"
+            else:
+                roster.unclaimed[found.id] = member
         roster.seats.open()
 
     def raylet_reached(self, reached: RayletReached) -> None:

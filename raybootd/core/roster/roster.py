@@ -9,6 +9,7 @@ from raybootd.core.findings import Quarantine
 from raybootd.core.messages import Compatibility, Decisions, Fault, Report
 from raybootd.core.roster.member import Effect, Limits, Member, Noted, Unregister
 from raybootd.core.roster.seats import Seats
+from raybootd.core.saved import Starting
 from raybootd.core.silence import KEEPALIVE_SILENCE
 
 # Nodes that have gone and are not among the peers are forgotten after this long, or once there are this many.
@@ -39,6 +40,8 @@ class Roster:
         self._names: Counter[str] = Counter()
         # Members that stand for a node in Ray's table until it reports, by its id there.
         self._stand_ins: dict[str, Member] = {}
+        # Raylets that Ray has alive and that their member's report does not name, by their id.
+        self.unclaimed: dict[str, Member] = {}
         # Ranks that may be forgotten, each with when it was first seen gone.
         self._departed: dict[int, float | None] = {}
 
@@ -94,7 +97,10 @@ class Roster:
             member.refusal = ""
             member.drain |= report.drain
         if before.node_id not in ("", report.node_id, member.dead):
-            effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
+            if before.incarnation or report.node_id:
+                effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
+            else:
+                self.unclaimed[before.node_id] = member
         if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
             # No work runs on a spare, so its own trouble cannot be why the command fails.
             harmless = report.fault.node == member.name and self.seats.is_surplus(member)
@@ -135,6 +141,12 @@ class Roster:
         member, _ = self.report(report)
         member.silent, self._stand_ins[report.node_id] = silent, member
         self.seen_in_ray(member, report.node_id, alive=True)
+
+    def keep_seat(self, starting: Starting) -> None:
+        """For a node whose Ray may register at any moment, until it reports or is found gone."""
+        name, address, port, rank = starting
+        member, _ = self.report(Report(name, "", address, port, self.compatibility, rank, phase="starting"))
+        self.seats.seat(member)
 
     def poll_opened(self, member: Member) -> None:
         member.polls += 1

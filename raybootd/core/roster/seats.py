@@ -80,18 +80,18 @@ class Seats:
             (rank,) = topology.choose({r: members[r].report for r in fresh}, (), [member.report], 1)
             member.swapped_out = True
             self._unseat(member)
-            self._seat(members[rank])
+            self.seat(members[rank])
 
     # Giving seats
 
     def _fill(self, changed: Member) -> None:
         head = self._members.get(self._head_rank)
         if head and head.rank in self.waiting and (self._limits.head_needs_seat or not self._counts(head)):
-            self._seat(head)
+            self.seat(head)
         # One that Ray has alive comes first, so that no work is thrown away.
         in_ray = changed.report.node_id and (changed.in_ray or self._room() > 0)
         if in_ray and changed.rank in self.waiting and not changed.swapped_out:
-            self._seat(changed)
+            self.seat(changed)
         # A spare that has become head needs a seat that another has. The highest rank gives up its own.
         # That waits while a silent member may yet turn out to be gone.
         while self._room() < 0 and self.are_open and self.seated.isdisjoint(self.unheard):
@@ -100,7 +100,7 @@ class Seats:
             self._unseat(min(others, key=lambda member: (member.in_ray, -member.rank)))
         if self.are_open and self.waiting and (room := self._room()) > 0:
             for rank in self._next_in_line(room):
-                self._seat(self._members[rank])
+                self.seat(self._members[rank])
 
     def _next_in_line(self, room: int) -> list[int]:
         if not self._has_topology:
@@ -122,7 +122,7 @@ class Seats:
         """Whether it counts toward --nodes."""
         return not (member.rank == self._head_rank and (self._limits.dedicated_head or member.quarantine))
 
-    def _seat(self, member: Member) -> None:
+    def seat(self, member: Member) -> None:
         member.seated, member.swapped_out = True, False
         self.waiting.discard(member.rank)
         self._index(member)
@@ -144,6 +144,10 @@ class Seats:
             self._queue[member.rank] = None
 
     # Taking turns to start Ray
+
+    @property
+    def starting(self) -> list[Member]:
+        return [self._members[rank] for rank in self._starting]
 
     @property
     def next_release(self) -> float:
