@@ -7,6 +7,8 @@ from raybootd.errors import UNAVAILABLE
 
 # A head that has been reachable for this long has had the time to show every voter that it lives.
 SHOWN_ALIVE_AFTER = 4.0
+# Until then a new raylet has had no time to start a worker.
+FIRST_WORK_AFTER = 0.3
 
 
 class Violation(AssertionError):
@@ -81,7 +83,11 @@ class Invariants:
         works = self.world.shape.mode == "serve" or any(
             command.status is None and raylet in command.raylets for command in self.commands
         )
-        if works and raylet.host not in self.may_lose_work:
+        # A former head may have told it to start, just before a new one made its node a spare.
+        assignment = raylet.host.agent and raylet.host.agent.saved.assignment
+        is_new = self.world.now < raylet.registered + FIRST_WORK_AFTER
+        called_off = is_new and assignment and assignment.role == "spare"
+        if works and not called_off and raylet.host not in self.may_lose_work:
             raise Violation(14, f"{raylet.host.name} has lost its Ray with no cause: {why}")
 
     def is_in_ray(self, host, or_was=False):

@@ -30,7 +30,7 @@ class Starter:
     def __init__(self, keeper, name):
         self.keeper, self.host, self.name, self.world = keeper, keeper.host, name, keeper.world
         self.alive = True
-        self.order = self.gcs = None
+        self.order = self.gcs = self.registered = None
         self.node_id, self.exits = "", []
         self.raylet_runs = self.frozen = False
         self.raylet_port = 20000 + 1000 * (name != "ray")
@@ -56,6 +56,7 @@ class Starter:
                 self.end(RAYLET, "SIGABRT", "it cannot reach GCS")
             return
         self.node_id, self.raylet_runs = f"{next(ray.ids):056x}", True
+        self.registered = self.world.now
         gcs.table[self.node_id] = self
         gcs.known.add(self.node_id)
         ray.raylets.append(self)

@@ -92,15 +92,23 @@ class Seats:
         in_ray = changed.report.node_id and (changed.in_ray or self._room() > 0)
         if in_ray and changed.rank in self.waiting and not changed.swapped_out:
             self.seat(changed)
-        # A spare that has become head needs a seat that another has. The highest rank gives up its own.
-        # That waits while a silent member may yet turn out to be gone.
-        while self._room() < 0 and self.are_open and self.seated.isdisjoint(self.unheard):
-            if not (others := [self._members[rank] for rank in self.seated - {self._head_rank}]):
-                break
-            self._unseat(min(others, key=lambda member: (member.in_ray, -member.rank)))
+        while self._room() < 0 and self.are_open and (surplus := self._first_to_go()):
+            self._unseat(surplus)
         if self.are_open and self.waiting and (room := self._room()) > 0:
             for rank in self._next_in_line(room):
                 self.seat(self._members[rank])
+
+    def _first_to_go(self) -> Member | None:
+        """Too many are seated if a spare has become head, or a node comes back with a raylet that Ray still has."""
+        seated = [self._members[rank] for rank in sorted(self.seated, reverse=True)]
+        others = [member for member in seated if member.rank != self._head_rank]
+        for member in others if self._limits.head_needs_seat else seated:
+            if member.report.node_id in ("", member.dead) and not member.released:
+                return member
+        # Any other may have work, so that waits while a silent member may yet turn out to be gone.
+        if self.seated.isdisjoint(self.unheard):
+            return min(others, key=lambda member: member.in_ray, default=None)
+        return None
 
     def _next_in_line(self, room: int) -> list[int]:
         if not self._has_topology:
