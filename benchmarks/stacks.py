@@ -25,7 +25,7 @@ ray.get([train.options(label_selector={"raybootd/rank": rank}).remote() for rank
 """
 # An agent's own time, and that of each py-spy that it has started.
 CPU_SECONDS = "import sys, psutil; print(sum(psutil.Process(int(sys.argv[1])).cpu_times()[:4]))"
-WINDOW = 2 * LOOK_PERIOD
+WINDOW = 4 * LOOK_PERIOD
 
 
 def busy_workers(net: Net) -> int:

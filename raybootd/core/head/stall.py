@@ -11,7 +11,8 @@ from raybootd.core.state import State
 from raybootd.core.units import show_duration
 
 STALLED_AFTER = 60.0
-LOOK_PERIOD = 10.0
+# The last movement is dated up to two periods late: once by the node that moved last, and once by the others.
+LOOK_PERIOD = 5.0
 # A fault travels to every node with the outcome. The log has all of the stacks.
 MOST_LINES = 60
 
