@@ -148,7 +148,8 @@ class RaySlot:
                 state.do(effects.UseStore("prepare", want.session, want.epoch))
             else:
                 self._step = Step.SPAWNING
-        elif want is None and self.name == "ray":
+        # A spare has no other host's GCS to reach, and nor has a worker that has become head.
+        if self.name == "ray" and not (want and want.gcs):
             state.set_unready("gcs", "")
         if keep_warm and not self._warmed:
             self._warmed = True

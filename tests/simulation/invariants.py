@@ -87,7 +87,7 @@ class Invariants:
         assignment = raylet.host.agent and raylet.host.agent.saved.assignment
         is_new = self.world.now < raylet.registered + FIRST_WORK_AFTER
         called_off = is_new and assignment and assignment.role == "spare"
-        if works and not called_off and raylet.host not in self.may_lose_work:
+        if works and not (called_off or raylet.joined_former_head) and raylet.host not in self.may_lose_work:
             raise Violation(14, f"{raylet.host.name} has lost its Ray with no cause: {why}")
 
     def is_in_ray(self, host, or_was=False):

@@ -32,7 +32,7 @@ class Starter:
         self.alive = True
         self.order = self.gcs = self.registered = None
         self.node_id, self.exits = "", []
-        self.raylet_runs = self.frozen = False
+        self.raylet_runs = self.frozen = self.joined_former_head = False
         self.raylet_port = 20000 + 1000 * (name != "ray")
         self.cut_off_for = 0.0
 
@@ -57,6 +57,10 @@ class Starter:
             return
         self.node_id, self.raylet_runs = f"{next(ray.ids):056x}", True
         self.registered = self.world.now
+        # A successor has been elected, and this node has not heard of it yet.
+        followed = self.keeper.memory.get("place")
+        epoch, latest = max(self.world.invariants.heads_by_epoch.items())
+        self.joined_former_head = gcs.host is not latest and followed and followed["lead"]["epoch"] < epoch
         gcs.table[self.node_id] = self
         gcs.known.add(self.node_id)
         ray.raylets.append(self)

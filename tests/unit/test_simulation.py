@@ -12,7 +12,25 @@ from tests.simulation.schedule import run_seed
 
 SCHEDULES, BATCH = 2000, 250
 # Each of these once found a fault in the product.
-KEPT_SEEDS = [109, 246, 955, 1088, 1259, 1450, 2030, 3612, 4604, 4627, 6164, 6503, 8752, 9122, 10495, 13304]
+KEPT_SEEDS = [
+    109,
+    246,
+    955,
+    1088,
+    1259,
+    1450,
+    2030,
+    3612,
+    4604,
+    4627,
+    6164,
+    6503,
+    8752,
+    9122,
+    10495,
+    13304,
+    19975,
+]
 
 
 def check(seed):
