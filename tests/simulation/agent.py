@@ -358,7 +358,7 @@ class Agent:
 
     def diagnose(self, effect):
         gcs = effect.gcs and self.world.ray.reach(self.host, effect.gcs)
-        known = gcs and (self.world.shape.store or not effect.node_id or effect.node_id in gcs.known)
+        known = gcs and (not effect.node_id or effect.node_id in gcs.known)
         answers = not effect.gcs or bool(known)
         self.later(0.005 if answers else 1.0, events.Diagnosed(effect.name, effect.fault, answers))
 

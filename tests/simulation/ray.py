@@ -1,6 +1,7 @@
 """Ray, as far as an agent can tell: raylets, GCS with its table of nodes, and the head store."""
 
 import itertools
+from collections import defaultdict
 
 from raybootd.core.events import RayExit, RayNode
 from raybootd.core.messages import Fault
@@ -20,8 +21,8 @@ class Gcs:
         self.table = table
         self.up, self.frozen = True, False
         self.unheard = {}
-        # Every raylet that has registered here, alive or dead.
-        self.known = set()
+        # Every raylet that has registered in this session, alive or dead.
+        self.known = host.world.ray.store.known[folder.rpartition("/")[0]] if folder else set()
 
 
 class Starter:
@@ -121,6 +122,7 @@ class Store:
 
     def __init__(self):
         self.copies, self._epochs, self._opened = {}, {}, {}
+        self.known = defaultdict(set)
 
     def superseded_by(self, session, epoch):
         latest = self._epochs.get(session, 0)

@@ -70,9 +70,14 @@ def wait():
         ("for step in range(10**9): library.update()", True),
         ("def main():\n    for step in range(9): library.solve()\nmain()", True),
         ("for step in range(10**9): library.wait()", False),
+        (
+            "def spin(flag):\n    while not flag:\n" + "        flag = not not flag\n" * 200 + "spin(False)",
+            False,
+        ),
     ],
+    ids=["its loop", "its step", "its call into C", "a wait", "a spin over many lines"],
 )
-def test_a_job_that_works_inside_a_library_moves_and_one_that_waits_there_does_not(
+def test_a_job_that_works_inside_a_library_moves_and_one_that_waits_or_spins_does_not(
     tmp_path, monkeypatch, job, moves
 ):
     monkeypatch.setattr(watch, "COMPUTING_SHARE", 0.001)  # this machine may be busy

@@ -32,7 +32,7 @@ class Mark(NamedTuple):
     """One thread, as it was last seen."""
 
     digest: int
-    # The innermost lines on which it has been seen with this digest. A spin soon runs out of new ones.
+    # The innermost lines on which it has been seen with this digest. A loop that waits soon runs out of new ones.
     lines: frozenset[int]
     counters: Counters
     owns_gil: bool
@@ -99,7 +99,9 @@ class Watch:
             marks[thread.id] = mark = Mark(
                 thread.digest, lines | {line}, counters.of(process.pid, thread.id), thread.owns_gil
             )
-            moved |= not (last and same and (line in lines or thread.in_collective))
+            # A thread that runs Python all the while and changes no variable spins, whichever line it is caught on.
+            spins = thread.in_collective or bool(last and last.owns_gil and thread.owns_gil)
+            moved |= not (same and (line in lines or spins))
             moved |= bool(last and _runs_unseen(process.pid, thread, last, mark, now - read_at))
         self._marks[process.pid] = now, marks
         # With no thread in the user's code, it may run coroutines, or tasks that are too short to be caught.
