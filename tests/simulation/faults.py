@@ -192,6 +192,10 @@ class Faults:
             command.raylet_gone(self._starter(host))
 
     def _mend_gpu(self, host):
+        """A fault that comes and goes while no agent runs cannot be known, so it lasts until one does."""
+        if host.keeper and (host.agent is None or host.agent.backlog is not None):
+            self.world.after(1.0, self._mend_gpu, host)
+            return
         host.findings = ()
         if host.agent:
             host.agent.look()

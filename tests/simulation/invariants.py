@@ -37,7 +37,7 @@ class Invariants:
         if after is None:
             self._deposed[host] = before["lead"]["epoch"]
             return
-        epoch = after["lead"]["epoch"]
+        epoch, last_epoch = after["lead"]["epoch"], max(self.heads_by_epoch, default=0)
         if self.heads_by_epoch.setdefault(epoch, host) is not host:
             raise Violation(
                 1, f"{host.name} and {self.heads_by_epoch[epoch].name} are both head of epoch {epoch}"
@@ -45,7 +45,9 @@ class Invariants:
         if before is None and self.world.now > self.disturbed_until + SHOWN_ALIVE_AFTER:
             for other in self.world.heads():
                 gcs = self.world.ray.gcs.get(other.rank)
-                if other is not host and gcs and gcs.up and not gcs.frozen:
+                # One that was replaced while it was cut off has no majority to lose.
+                is_current = other is self.heads_by_epoch.get(last_epoch)
+                if other is not host and is_current and gcs and gcs.up and not gcs.frozen:
                     raise Violation(3, f"{host.name} replaces {other.name}, whose GCS answers")
 
     def voter_answered(self, host, reply):
