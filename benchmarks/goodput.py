@@ -3,7 +3,7 @@
     python -m benchmarks.goodput [ROUNDS] [more]
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
-A round takes a quarter of an hour, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
+A round takes ten minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
 """
 
 import json
