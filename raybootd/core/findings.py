@@ -17,6 +17,8 @@ class HealthFinding(Struct, frozen=True, omit_defaults=True):
     once: bool = False
     # The check's name, which whoever runs the check fills in.
     check: str = ""
+    # Of a `fault`: the work on this node is surely lost already, as after a fatal Xid or with a GPU that is gone.
+    fatal: bool = False
 
     @property
     def kind(self) -> str:

@@ -1,0 +1,1 @@
+"""The work on the cluster: jobs, attempts, progress, stalls and demand."""
