@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from raybootd.cli.parser import COMMANDS, default_text
-from raybootd.config.settings import OPTIONS, flag
+from raybootd.config.settings import OPTIONS, Settings, flag
 
 PAGE = Path(__file__).with_name("settings.md")
 
@@ -17,6 +17,8 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 def _setting(key: str) -> list[str]:
     option = OPTIONS[key]
     name = f"`{flag(key)} {option.metavar}".strip() + "`" + " ↻" * option.reloads
+    if getattr(Settings(), key) is True:
+        name += f", `{flag(f'no_{key}')}`"
     return [name, option.help + " Repeatable." * option.repeats, default_text(key)]
 
 

@@ -14,7 +14,7 @@ from raybootd.config import contact, secret
 from raybootd.config.load import Flags, load
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
-from raybootd.config.settings import Settings
+from raybootd.config.settings import Settings, variable
 from raybootd.core.messages import Answer, Order
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders
@@ -160,7 +160,8 @@ def find(flags: Flags) -> Cluster:
         for peer in plan.peers[:MOST_TRIED]
         for port in ([peer.port] * (n == 0) if peer.port else [plan.ports[n]])
     ]
-    return Cluster(plan.cluster, _keys(plan, flags), endpoints, [], settings.tls)
+    asked_for_tls = settings.tls and ("tls" in flags or bool(os.environ.get(variable("tls"))))
+    return Cluster(plan.cluster, _keys(plan, flags), endpoints, [], asked_for_tls)
 
 
 def _keys(plan: Plan, flags: Flags) -> Keys:

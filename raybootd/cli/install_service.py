@@ -34,7 +34,7 @@ _STAMP = "# Written by `raybootd install-service`, which leaves it alone once ed
 def install_service(args: Arguments) -> int:
     if not args.dry_run and os.geteuid() != 0:
         raise UsageError("install-service needs root; --dry-run prints the files")
-    plan = Plan("serve", load.load(args.flags, {})[0])
+    plan = Plan.of("serve", *load.load(args.flags, {}))
     plan.check()
     check(plan)
     old_unit = UNIT.read_text() if UNIT.exists() else ""
@@ -59,8 +59,6 @@ def install_service(args: Arguments) -> int:
         raise RaybootdError(f"cannot write {error.filename}: {error.strerror}") from None
     _run("systemctl", "daemon-reload")
     running = subprocess.run(["systemctl", "is-active", "--quiet", UNIT.name]).returncode == 0
-    if not (plan.alone or plan.settings.tls or plan.settings.insecure):
-        print("Traffic between hosts is not encrypted; --tls is recommended, on all hosts at once.")
     print(f"Next: systemctl {'reload' if running else 'enable --now'} raybootd")
     return 0
 

@@ -63,6 +63,9 @@ def _settings(
         if option.metavar:
             shape = {"metavar": option.metavar, "action": "append" if option.repeats else "store"}
         group.add_argument(flag(key), dest=f"setting {key}", help=text, **shape)
+        if getattr(_DEFAULTS, key) is True:
+            shape["const"] = "false"
+            group.add_argument(flag(f"no_{key}"), dest=f"setting {key}", help="Turn that off.", **shape)
 
 
 def _finding(parser: argparse.ArgumentParser) -> None:
@@ -92,6 +95,10 @@ def _log_dir(parser: argparse.ArgumentParser) -> None:
 
 def _events(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="Draw it as one page, with a lane for each node.")
+
+
+def _burn_in(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--burn-in", action="store_true", help="Also test the hosts under load, in pairs.")
 
 
 def _why(parser: argparse.ArgumentParser) -> None:
@@ -256,7 +263,7 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
         "doctor.doctor",
         "Check this host and its peers without starting Ray, or ask the cluster that runs here.",
         "",
-        [_json, _settings],
+        [_json, _burn_in, _settings],
     ),
     "install-service": (
         "install_service.install_service",

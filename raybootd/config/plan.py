@@ -1,9 +1,12 @@
 """The settings and the launcher's facts, resolved into what this node is to do."""
 
+import re
 import zlib
-from typing import Literal
+from collections.abc import Container
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raybootd.config.settings import Settings
 from raybootd.core.hostlist import Peer
@@ -41,6 +44,17 @@ class Plan(Struct, frozen=True):
     command: tuple[str, ...] = ()
     # How many nodes share this machine's loopback; 0 in a cluster of hosts.
     local_nodes: int = 0
+    # The user has said whether to encrypt. Otherwise a node does as the cluster that runs already.
+    tls_chosen: bool = False
+
+    @classmethod
+    def of(cls, mode: Mode, settings: Settings, given: Container[str], **more: Any) -> "Plan":
+        """`given` has the keys of the settings that the user has set."""
+        plan = cls(mode, settings, tls_chosen="tls" in given, **more)
+        return plan.unencrypted() if plan.needs_no_tls and not plan.tls_chosen else plan
+
+    def unencrypted(self) -> "Plan":
+        return replace(self, settings=replace(self.settings, tls=False))
 
     @property
     def cluster(self) -> str:
@@ -64,6 +78,19 @@ class Plan(Struct, frozen=True):
             and (self.launch.count or 1) == 1
             and not (self.launch.count is None and self.launch.hosts)
         )
+
+    @property
+    def needs_no_tls(self) -> bool:
+        """There is no secret to make keys from, or no traffic leaves this machine."""
+        s = self.settings
+        hosts = [s.address] if s.address else [peer.host for peer in s.peers]
+        on_loopback = (s.local or self.alone or hosts) and all(map(_is_loopback, hosts))
+        return s.insecure or bool(on_loopback and not s.interface)
+
+    @property
+    def kept_unencrypted(self) -> bool:
+        """It would encrypt, but belongs to a cluster that was started without."""
+        return not (self.settings.tls or self.tls_chosen or self.needs_no_tls)
 
     @property
     def size(self) -> int:
@@ -145,3 +172,7 @@ class Plan(Struct, frozen=True):
             raise UsageError(f"{who} names no hosts; give --peers, or a shared folder as --rendezvous-dir")
         if not self.peers and self.rank is None:
             raise UsageError("--rendezvous-dir needs this node's --rank, and no launcher gave one")
+
+
+def _is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", host))

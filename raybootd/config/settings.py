@@ -126,8 +126,13 @@ class Settings(Struct, frozen=True):
     insecure: Annotated[bool, Option("", values.truth, "No secret and no Ray token.")] = False
     tls: Annotated[
         bool,
-        Option("", values.truth, "Encrypt what crosses between hosts, with keys that come from the secret."),
-    ] = False
+        Option(
+            "",
+            values.truth,
+            "Encrypt what crosses between hosts, with keys that come from the secret.",
+            "on, unless --insecure is given or all nodes are on this machine",
+        ),
+    ] = True
     state_dir: Annotated[
         str | None,
         Option(

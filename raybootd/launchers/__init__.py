@@ -69,6 +69,6 @@ def make_plan(
         if not (flags.get("config") or environ.get("RAYBOOTD_CONFIG")):
             settings, origins = load({**flags, "config": "/dev/null"}, environ)
         settings = replace(settings, **{key: getattr(Settings(), key) for key in theirs})
-    plan = Plan(mode, settings, detect(settings, environ), command)
+    plan = Plan.of(mode, settings, origins, launch=detect(settings, environ), command=command)
     plan.check()
     return plan, origins
