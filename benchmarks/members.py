@@ -20,10 +20,10 @@ from raybootd.agent.loop import Loop
 from raybootd.agent.member.calls import Calls
 from raybootd.cli.parser import parse
 from raybootd.config import secret
-from raybootd.core.events import Connected
-from raybootd.core.identity import Identity
-from raybootd.core.messages import Join
 from raybootd.core.node import Node
+from raybootd.core.protocol.events import Connected
+from raybootd.core.protocol.identity import Identity
+from raybootd.core.protocol.messages import Join
 from raybootd.core.saved import Saved
 from raybootd.host import addresses, limits
 from raybootd.launchers import make_plan

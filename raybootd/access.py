@@ -15,7 +15,7 @@ from raybootd.config.load import Flags, load
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
 from raybootd.config.settings import Settings, variable
-from raybootd.core.messages import Answer, Order
+from raybootd.core.protocol.messages import Answer, Order
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders
 from raybootd.keeper.tree import OWNER

@@ -16,7 +16,7 @@ import msgspec
 
 from raybootd.access import Cluster
 from raybootd.config.secret import Keys
-from raybootd.core.messages import Answer
+from raybootd.core.protocol.messages import Answer
 from raybootd.net import probes, tunnel
 from raybootd.net.signing import OtherSecret
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from raybootd import __version__
 from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.settings import Settings
-from raybootd.core.identity import Audience, Config, Pairs
+from raybootd.core.protocol.identity import Audience, Config, Pairs
 
 # These are meant to differ between nodes.
 _OF_ONE_NODE = ("rank", "port", "address", "interface", "state_dir", "secret_file")

@@ -13,10 +13,10 @@ from raybootd.agent.keyring import Keyring
 from raybootd.agent.loop import Loop
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
-from raybootd.core.effects import Effect, Reply
-from raybootd.core.events import Event, Request, RequestOver
-from raybootd.core.identity import Identity
 from raybootd.core.node import Snapshot
+from raybootd.core.protocol.effects import Effect, Reply
+from raybootd.core.protocol.events import Event, Request, RequestOver
+from raybootd.core.protocol.identity import Identity
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import NodeFolders
 from raybootd.host.threads import Lane

@@ -10,7 +10,7 @@ import msgspec
 
 from raybootd.config.plan import Plan
 from raybootd.core.hostlist import expand
-from raybootd.core.messages import FORMAT, Find, Order, Sighting
+from raybootd.core.protocol.messages import FORMAT, Find, Order, Sighting
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import chosen_by_user, outward
 from raybootd.host.folders import write_whole

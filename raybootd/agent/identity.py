@@ -10,7 +10,7 @@ from raybootd.config import secret
 from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.secret import Keys
 from raybootd.core.hostlist import Peer, fold
-from raybootd.core.silence import Probe
+from raybootd.core.protocol.silence import Probe
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import addresses, ports
 from raybootd.net import probes, relay

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.core.effects import Level, Record, Say
-from raybootd.core.messages import FORMAT, Fault
+from raybootd.core.protocol.effects import Level, Record, Say
+from raybootd.core.protocol.messages import FORMAT, Fault
 from raybootd.host.journals import Entry, append
 from raybootd.host.threads import Lane
 

@@ -10,9 +10,9 @@ from raybootd.agent.context import Context, Handlers
 from raybootd.agent.directory import Directory
 from raybootd.config import contact, secret
 from raybootd.config.secret import Keys
-from raybootd.core.effects import ForgetFormerSecret
-from raybootd.core.events import SecretLoaded, Waiting
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.effects import ForgetFormerSecret
+from raybootd.core.protocol.events import SecretLoaded, Waiting
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, folders
 from raybootd.net.client import Client

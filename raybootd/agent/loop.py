@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 import msgspec
 
-from raybootd.core.effects import Effect
-from raybootd.core.events import Event, Wake
 from raybootd.core.node import Node, Snapshot
+from raybootd.core.protocol.effects import Effect
+from raybootd.core.protocol.events import Event, Wake
 
 
 class Surroundings(Protocol):

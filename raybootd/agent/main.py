@@ -25,9 +25,9 @@ from raybootd.agent.processes.ray import Rays
 from raybootd.agent.runtime import Runtime
 from raybootd.agent.startup import Startup
 from raybootd.agent.voter.voter import Voter
-from raybootd.core.effects import Say
-from raybootd.core.events import Connected
-from raybootd.core.identity import Identity
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.events import Connected
+from raybootd.core.protocol.identity import Identity
 from raybootd.errors import UNAVAILABLE, RaybootdError
 from raybootd.host import folders, gpus
 from raybootd.net import relay

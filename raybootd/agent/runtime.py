@@ -12,9 +12,9 @@ from raybootd.agent.journal import Journal
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.loop import Loop
 from raybootd.config.plan import Plan
-from raybootd.core.effects import Effect, Exit, Record, Reply, Say, ShowProgress, TellSupervisor
-from raybootd.core.identity import Config, Identity
 from raybootd.core.node import Node
+from raybootd.core.protocol.effects import Effect, Exit, Record, Reply, Say, ShowProgress, TellSupervisor
+from raybootd.core.protocol.identity import Config, Identity
 from raybootd.core.saved import Saved
 from raybootd.host.folders import NodeFolders
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from raybootd.config.plan import Plan
 from raybootd.config.secret import Keys
 from raybootd.config.settings import OPTIONS, Settings
-from raybootd.core import voter_change
-from raybootd.core.effects import Say
-from raybootd.core.messages import FORMAT
+from raybootd.core.election import voter_change
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.core.saved import Saved
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.launchers import make_plan

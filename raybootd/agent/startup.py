@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from raybootd.agent import identity
 from raybootd.agent.context import Context
 from raybootd.agent.saved import Inheritance
-from raybootd.core.effects import Record, Say
-from raybootd.core.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
-from raybootd.core.findings import Quarantine
-from raybootd.core.messages import Fault, Outcome
+from raybootd.core.protocol.effects import Record, Say
+from raybootd.core.protocol.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
+from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.messages import Fault, Outcome
 from raybootd.core.units import show_exit
 from raybootd.errors import RaybootdError
 from raybootd.host import checks, folders, journals, quarantine

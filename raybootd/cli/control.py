@@ -11,7 +11,7 @@ from raybootd import access
 from raybootd.cli import private_code
 from raybootd.cli.parser import Arguments
 from raybootd.config.settings import Settings
-from raybootd.core.messages import Answer, Status
+from raybootd.core.protocol.messages import Answer, Status
 from raybootd.core.units import show_duration
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders

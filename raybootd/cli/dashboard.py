@@ -8,7 +8,7 @@ import webbrowser
 
 from raybootd import access
 from raybootd.cli.parser import Arguments
-from raybootd.core.messages import Status
+from raybootd.core.protocol.messages import Status
 from raybootd.dashboard import Forwarder
 from raybootd.host import addresses, ports
 

@@ -4,7 +4,7 @@ import msgspec
 
 from raybootd import access
 from raybootd.cli.parser import Arguments
-from raybootd.core.stacks import Stacks, render
+from raybootd.core.protocol.stacks import Stacks, render
 
 
 def stacks(args: Arguments) -> int:

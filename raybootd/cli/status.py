@@ -9,7 +9,7 @@ from raybootd import access
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import paint, table
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import NodeStatus, Status
+from raybootd.core.protocol.messages import NodeStatus, Status
 from raybootd.net.signing import Unreachable
 
 WATCH_PERIOD = 1.0

@@ -12,7 +12,7 @@ from raybootd import access
 from raybootd.cli import timeline
 from raybootd.cli.journal_files import Journal, ask_cluster, of_latest_cluster
 from raybootd.cli.parser import Arguments
-from raybootd.core.messages import Answer, Fault
+from raybootd.core.protocol.messages import Answer, Fault
 from raybootd.host import folders
 from raybootd.host.journals import ENDED_ABRUPTLY, LAST_SEEN, Entry
 

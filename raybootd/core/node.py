@@ -14,21 +14,20 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from raybootd.core import events
-from raybootd.core.effects import Effect, Reply, Say, ShowProgress, TellPeersToStop, TellSupervisor
-from raybootd.core.follow import Follower
-from raybootd.core.head import command
-from raybootd.core.head.demand import Demand
-from raybootd.core.head.head import HOOK, Head
-from raybootd.core.head.jobs import LeftJobs
-from raybootd.core.head.orders import Orders
-from raybootd.core.head.rendezvous import Rendezvous
-from raybootd.core.head.stall import Stall
-from raybootd.core.head.table import Table
-from raybootd.core.health import Health
-from raybootd.core.identity import Config, Identity
-from raybootd.core.life import Life
-from raybootd.core.messages import (
+from raybootd.core.cluster.orders import Orders
+from raybootd.core.cluster.rendezvous import Rendezvous
+from raybootd.core.cluster.table import Table
+from raybootd.core.election.voter import Voter
+from raybootd.core.head import HOOK, Head
+from raybootd.core.health.own import Health
+from raybootd.core.member.link import Follower
+from raybootd.core.member.shutdown import Life
+from raybootd.core.processes.services import Services
+from raybootd.core.processes.supervisor import Supervisor
+from raybootd.core.protocol import events
+from raybootd.core.protocol.effects import Effect, Reply, Say, ShowProgress, TellPeersToStop, TellSupervisor
+from raybootd.core.protocol.identity import Config, Identity
+from raybootd.core.protocol.messages import (
     Answer,
     Assignment,
     Find,
@@ -39,15 +38,16 @@ from raybootd.core.messages import (
     Report,
     Sighting,
 )
-from raybootd.core.ray import RaySlot
-from raybootd.core.rays import Rays
-from raybootd.core.run import ABORT_GRACE
+from raybootd.core.ray.desired import Rays
+from raybootd.core.ray.lifecycle import RaySlot
 from raybootd.core.saved import Saved
-from raybootd.core.services import Services
 from raybootd.core.state import State
-from raybootd.core.supervise import Supervisor
 from raybootd.core.units import show_duration
-from raybootd.core.vote import Voter
+from raybootd.core.work import command
+from raybootd.core.work.attempts import ABORT_GRACE
+from raybootd.core.work.left_jobs import LeftJobs
+from raybootd.core.work.stall import Stall
+from raybootd.core.work.unplaceable import Demand
 from raybootd.errors import UNAVAILABLE, RaybootdError
 
 # Deciders that still change the state after this many rounds are undoing each other's work.

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from raybootd.core.backoff import Backoff
-from raybootd.core.findings import Quarantine
-from raybootd.core.messages import FORMAT, Assignment, Fault, Leader, Outcome, VoterRecord
-from raybootd.core.ray_names import Kind
-from raybootd.core.run import Run
-from raybootd.core.verdict import Verdict
+from raybootd.core.incidents.verdict import Verdict
+from raybootd.core.processes.backoff import Backoff
+from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.messages import FORMAT, Assignment, Fault, Leader, Outcome, VoterRecord
+from raybootd.core.protocol.ray_names import Kind
+from raybootd.core.work.attempts import Run
 
 
 class RayLaunch(Struct):

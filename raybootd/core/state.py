@@ -7,9 +7,9 @@ import zlib
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raybootd.core.effects import CallHook, Effect, FlushLogs, Level, Record, Say
-from raybootd.core.identity import Config, Identity
-from raybootd.core.messages import Fault, Outcome, Phase, Report
+from raybootd.core.protocol.effects import CallHook, Effect, FlushLogs, Level, Record, Say
+from raybootd.core.protocol.identity import Config, Identity
+from raybootd.core.protocol.messages import Fault, Outcome, Phase, Report
 from raybootd.core.saved import Saved
 from raybootd.errors import UNAVAILABLE
 

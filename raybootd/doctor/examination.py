@@ -12,7 +12,7 @@ from raybootd.agent import identity
 from raybootd.agent.directory import Directory
 from raybootd.config.plan import Plan
 from raybootd.core.hostlist import Peer
-from raybootd.core.messages import Find, Order, Sighting, Status
+from raybootd.core.protocol.messages import Find, Order, Sighting, Status
 from raybootd.doctor import group, host, running
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, gpus, ports

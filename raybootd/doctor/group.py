@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from raybootd.agent.directory import Directory
 from raybootd.config.plan import Plan
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import Message
-from raybootd.core.silence import Probe
+from raybootd.core.protocol.messages import Message
+from raybootd.core.protocol.silence import Probe
 from raybootd.doctor.compare import odd_ones_out
 from raybootd.doctor.host import Facts
 from raybootd.errors import RaybootdError

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from raybootd.access import Cluster
 from raybootd.core.hostlist import fold
-from raybootd.core.messages import NodeStatus, Status
+from raybootd.core.protocol.messages import NodeStatus, Status
 from raybootd.errors import RaybootdError
 from raybootd.host.checks import Finding
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.core.messages import FORMAT, Fault
+from raybootd.core.protocol.messages import FORMAT, Fault
 from raybootd.errors import UNAVAILABLE
 
 FILE = "journal.jsonl"

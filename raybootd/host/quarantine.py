@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from raybootd.core.findings import Quarantine
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.host.folders import write_whole
 
 FILE = "quarantine.json"

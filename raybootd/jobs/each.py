@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raybootd import access
-from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
+from raybootd.core.protocol.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
 from raybootd.core.units import shell_code, show_exit
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.jobs import own_loop

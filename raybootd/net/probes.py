@@ -5,7 +5,7 @@ import contextlib
 import errno
 import socket
 
-from raybootd.core.silence import PROBE_PERIOD, Probe
+from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
 
 HELD = 30.0
 # Errors that tell of this host, not of the other.

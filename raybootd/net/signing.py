@@ -10,7 +10,7 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.errors import RaybootdError
 
 MAX_REQUEST_BYTES = 64 * 1024

@@ -22,8 +22,8 @@ from ray import NodeID, _raylet
 from ray._private import node as ray_node
 from ray._private import services
 
-from raybootd.core.backoff import Backoff
-from raybootd.core.ray_names import DASHBOARD, GCS, OPTIONAL, RAYLET
+from raybootd.core.processes.backoff import Backoff
+from raybootd.core.protocol.ray_names import DASHBOARD, GCS, OPTIONAL, RAYLET
 from raybootd.keeper import tree
 from raybootd.rayctl import handoff, internals, logs
 from raybootd.rayctl.handoff import Exit

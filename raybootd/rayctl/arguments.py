@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
-from raybootd.core.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL, Kind
+from raybootd.core.protocol.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL, Kind
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import gpus, limits, ports
 from raybootd.rayctl import internals

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raybootd.config import secret
 from raybootd.config.plan import Plan
-from raybootd.core.messages import Compatibility
+from raybootd.core.protocol.messages import Compatibility
 from raybootd.errors import UsageError
 from raybootd.host import limits
 from raybootd.launchers import PER_TASK

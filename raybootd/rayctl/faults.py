@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from raybootd.core.messages import Fault
-from raybootd.core.ray_names import OPTIONAL, RAYLET, spoken
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.ray_names import OPTIONAL, RAYLET, spoken
 from raybootd.core.units import BY_OOM_KILLER, show_exit, signal_name
 from raybootd.host import limits
 from raybootd.rayctl import logs, worker_faults

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.host.folders import write_whole
 
 

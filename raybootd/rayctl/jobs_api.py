@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from raybootd.core.events import SubmittedJob
+from raybootd.core.protocol.events import SubmittedJob
 
 TIMEOUT = aiohttp.ClientTimeout(60)
 

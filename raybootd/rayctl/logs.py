@@ -6,7 +6,7 @@ import re
 import struct
 from pathlib import Path
 
-from raybootd.core.ray_names import RAYLET
+from raybootd.core.protocol.ray_names import RAYLET
 
 TAIL_LINES = 15
 TAIL_BYTES = 64 * 1024

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from raybootd.core.ray_names import GCS, RAYLET
+from raybootd.core.protocol.ray_names import GCS, RAYLET
 from raybootd.rayctl import agents, dashboard_calls, handoff, internals, logs
 
 POLL = 0.02

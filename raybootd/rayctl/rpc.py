@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from raybootd.core.demand import Bundle, Capacity, Condition, Request
-from raybootd.core.events import RayNode
 from raybootd.core.hostlist import join_port
+from raybootd.core.protocol.demand import Bundle, Capacity, Condition, Request
+from raybootd.core.protocol.events import RayNode
 from raybootd.host.threads import Lane
 from raybootd.rayctl import internals
 

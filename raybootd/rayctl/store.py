@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 
 from raybootd.config.plan import Plan
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host.folders import sync, write_whole
 

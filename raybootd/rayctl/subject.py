@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from raybootd.config.plan import Plan
-from raybootd.core.ray_names import DOMAIN_LABEL, SWITCH_LABEL
+from raybootd.core.protocol.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.host import folders
 from raybootd.host.gpus import Gpus
 from raybootd.host.health.seen_working import SeenWorking

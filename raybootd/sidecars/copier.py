@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from raybootd.core.messages import FORMAT
+from raybootd.core.protocol.messages import FORMAT
 from raybootd.sidecars import trim
 from raybootd.sidecars.destination import Destination
 

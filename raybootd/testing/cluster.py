@@ -15,7 +15,7 @@ from typing import Any, Self
 from raybootd import access
 from raybootd.config import secret
 from raybootd.config.secret import Keys
-from raybootd.core.messages import Status
+from raybootd.core.protocol.messages import Status
 from raybootd.errors import RaybootdError
 from raybootd.host import ports
 from raybootd.rayctl import driver, gcs_clients

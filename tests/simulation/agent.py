@@ -5,15 +5,23 @@ import itertools
 import msgspec
 
 from raybootd.agent.loop import Loop
-from raybootd.core import effects, events
-from raybootd.core.identity import Identity
-from raybootd.core.messages import Compatibility, Fault, Find, Order, Sighting, VoterRecord, VoterReply
 from raybootd.core.node import Node
-from raybootd.core.ray import EXAM_PERIOD
-from raybootd.core.ray_names import GCS, RAYLET
+from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.identity import Identity
+from raybootd.core.protocol.messages import (
+    Compatibility,
+    Fault,
+    Find,
+    Order,
+    Sighting,
+    VoterRecord,
+    VoterReply,
+)
+from raybootd.core.protocol.ray_names import GCS, RAYLET
+from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
+from raybootd.core.protocol.stacks import NodeStacks
+from raybootd.core.ray.lifecycle import EXAM_PERIOD
 from raybootd.core.saved import Saved
-from raybootd.core.silence import PROBE_PERIOD, Probe
-from raybootd.core.stacks import NodeStacks
 from tests.simulation.network import AGENT_PORT, NO_ANSWER
 from tests.simulation.ray import GCS_PORT
 

@@ -1,8 +1,8 @@
 """The faults that a schedule can do to a cluster. Each also tells the invariants what it may cost."""
 
-from raybootd.core.findings import HealthFinding
-from raybootd.core.messages import Order
-from raybootd.core.ray_names import RAYLET
+from raybootd.core.protocol.findings import HealthFinding
+from raybootd.core.protocol.messages import Order
+from raybootd.core.protocol.ray_names import RAYLET
 from tests.simulation.world import SILENCE
 
 LOST_GPU = HealthFinding("fault", "GPU 1 is lost", check="nvidia")

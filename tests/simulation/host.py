@@ -4,8 +4,8 @@ import signal
 
 from msgspec.structs import replace
 
-from raybootd.core.events import Child, ChildrenChanged
-from raybootd.core.run import LEASE_GRACE
+from raybootd.core.protocol.events import Child, ChildrenChanged
+from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.keeper.keeper import FROZEN_AFTER, FROZEN_UNDER_LEASE, STOP_MARGIN
 from tests.simulation.agent import Agent
 from tests.simulation.command import Command

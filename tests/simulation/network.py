@@ -1,9 +1,9 @@
 """TCP between hosts, as the agents see it: calls that are lost, late, repeated, held, refused or broken."""
 
-from raybootd.core.events import CallFailed, Request, RequestOver
-from raybootd.core.head.orders import AskNode
+from raybootd.core.cluster.orders import AskNode
 from raybootd.core.node import AskHead
-from raybootd.core.silence import Probe
+from raybootd.core.protocol.events import CallFailed, Request, RequestOver
+from raybootd.core.protocol.silence import Probe
 
 AGENT_PORT = 1280
 CONNECT_TIMEOUT = 0.9

@@ -3,9 +3,9 @@
 import itertools
 from collections import defaultdict
 
-from raybootd.core.events import RayExit, RayNode
-from raybootd.core.messages import Fault
-from raybootd.core.ray_names import BARE_LABEL, GCS, NAME_LABEL, RANK_LABEL, RAYLET, spoken
+from raybootd.core.protocol.events import RayExit, RayNode
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.ray_names import BARE_LABEL, GCS, NAME_LABEL, RANK_LABEL, RAYLET, spoken
 
 GCS_PORT = 6379
 START_SECONDS = 0.6

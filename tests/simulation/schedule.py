@@ -2,7 +2,7 @@
 
 import random
 
-from raybootd.core.messages import Order
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.invariants import Violation
 from tests.simulation.world import Shape, World

@@ -5,7 +5,7 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from raybootd.core.identity import Config
+from raybootd.core.protocol.identity import Config
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.network import Network

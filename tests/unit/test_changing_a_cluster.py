@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from raybootd.core.events import CallerRefused, Waiting
-from raybootd.core.messages import Order
+from raybootd.core.protocol.events import CallerRefused, Waiting
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.stories import formed, heads, raylets, said
 from tests.simulation.world import Shape, World

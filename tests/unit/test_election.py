@@ -2,7 +2,7 @@
 
 import pytest
 
-from raybootd.core.messages import Order
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.stories import attempts, epochs, formed, heads
 from tests.simulation.world import SILENCE, Shape, World

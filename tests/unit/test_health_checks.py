@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host import health
 from raybootd.host.health import amd, nvidia, rdma, site
 from raybootd.host.health.seen_working import SeenWorking

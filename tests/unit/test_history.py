@@ -7,7 +7,7 @@ import subprocess
 import msgspec
 import pytest
 
-from raybootd.core.messages import Fault
+from raybootd.core.protocol.messages import Fault
 from raybootd.host import journals
 from raybootd.host.journals import Entry
 from tests.conftest import need

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from raybootd.core.messages import Order
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.ray import START_SECONDS
 from tests.simulation.schedule import settle

@@ -2,8 +2,8 @@
 
 import pytest
 
-from raybootd.core.findings import HealthFinding
-from raybootd.core.messages import Order
+from raybootd.core.protocol.findings import HealthFinding
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import LOST_GPU, XID_79, Faults
 from tests.simulation.schedule import settle
 from tests.simulation.stories import attempts, exits, formed, heads, raylets, said

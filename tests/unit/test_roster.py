@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from raybootd.core.messages import Compatibility, Fault, Report
-from raybootd.core.roster import probing, summary
-from raybootd.core.roster.member import Limits, Noted, Unregister
-from raybootd.core.roster.roster import Roster
-from raybootd.core.roster.seats import STARTS_AT_ONCE
-from raybootd.core.silence import PROBE_PERIOD, HeadWatch, Probe
-from raybootd.core.verdict import CONSEQUENCE_WINDOW, Verdict
+from raybootd.core.cluster import probing, summary
+from raybootd.core.cluster.member import Limits, Noted, Unregister
+from raybootd.core.cluster.roster import Roster
+from raybootd.core.cluster.seats import STARTS_AT_ONCE
+from raybootd.core.incidents.verdict import CONSEQUENCE_WINDOW, Verdict
+from raybootd.core.protocol.messages import Compatibility, Fault, Report
+from raybootd.core.protocol.silence import PROBE_PERIOD, HeadWatch, Probe
 
 TERMS = Compatibility("serve", 3, False, "2.61.0", "3.11.7")
 SILENT, ALIVE = (Probe.SILENT, Probe.SILENT), (Probe.ACCEPTS_BUT_NO_REPLY, Probe.ACCEPTS_BUT_NO_REPLY)

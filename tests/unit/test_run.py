@@ -5,8 +5,16 @@ from dataclasses import replace
 
 import pytest
 
-from raybootd.core.messages import Fault
-from raybootd.core.run import ClusterFacts, Policy, RecordClaim, Retry, Run, SignalCommand, StartCommand
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.work.attempts import (
+    ClusterFacts,
+    Policy,
+    RecordClaim,
+    Retry,
+    Run,
+    SignalCommand,
+    StartCommand,
+)
 
 LOST = Fault("gpu07", "host", "the host stopped answering")
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootd.core.messages import Answer, Find, Join, Order, VoterRequest
-from raybootd.core.silence import Probe
+from raybootd.core.protocol.messages import Answer, Find, Join, Order, VoterRequest
+from raybootd.core.protocol.silence import Probe
 from raybootd.host import ports
 from raybootd.net import probes, signing
 from raybootd.net.client import Client

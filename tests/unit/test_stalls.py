@@ -9,9 +9,9 @@ import msgspec
 import pytest
 
 from raybootd import consent
-from raybootd.core import stacks
-from raybootd.core.demand import Bundle, Capacity, Condition, Request, never_met
-from raybootd.core.stacks import Frame, Group, NodeStacks, Stack
+from raybootd.core.protocol import stacks
+from raybootd.core.protocol.demand import Bundle, Capacity, Condition, Request, never_met
+from raybootd.core.protocol.stacks import Frame, Group, NodeStacks, Stack
 from raybootd.host.stacks import loops, watch
 from raybootd.host.stacks.processes import JobProcess
 from tests.conftest import need

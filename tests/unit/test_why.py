@@ -7,7 +7,7 @@ import subprocess
 import msgspec
 
 from raybootd.cli import timeline
-from raybootd.core.messages import Fault
+from raybootd.core.protocol.messages import Fault
 from raybootd.host.journals import Entry
 from tests.hosts import RAYBOOTD
 

@@ -3,8 +3,8 @@
 import asyncio
 
 from raybootd.agent.context import Context
-from raybootd.core.head.orders import AskNodes
-from raybootd.core.messages import Order
+from raybootd.core.cluster.orders import AskNodes
+from raybootd.core.protocol.messages import Order
 from raybootd.errors import RaybootdError
 from raybootd.host import history
 

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from raybootd import __version__
 from raybootd.agent.context import Context
-from raybootd.core.head.orders import Census
+from raybootd.core.cluster.orders import Census
 
 _ROLES = ("head", "worker", "spare")
 _PHASES = ("waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left")

@@ -15,12 +15,21 @@ from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
 from raybootd.agent.findings import own_findings
 from raybootd.config.settings import Settings
-from raybootd.core.events import CallerRefused
-from raybootd.core.follow import HEAD_PATIENCE, HOLD
-from raybootd.core.head.orders import AskNode, AskNodes
-from raybootd.core.messages import Answer, Find, Join, NodeStatus, Order, Status, Target, VoterRequest
+from raybootd.core.cluster.orders import AskNode, AskNodes
+from raybootd.core.member.link import HEAD_PATIENCE, HOLD
 from raybootd.core.node import ORDERS_THAT_CHANGE, AskHead
-from raybootd.core.stacks import Stacks
+from raybootd.core.protocol.events import CallerRefused
+from raybootd.core.protocol.messages import (
+    Answer,
+    Find,
+    Join,
+    NodeStatus,
+    Order,
+    Status,
+    Target,
+    VoterRequest,
+)
+from raybootd.core.protocol.stacks import Stacks
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import LOOPBACK
 from raybootd.host.checks import Finding

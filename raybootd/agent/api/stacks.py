@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import Endpoint, LookForMovement, SaveStacks
-from raybootd.core.events import MovementSought
-from raybootd.core.head import command
-from raybootd.core.head.orders import AskNodes
-from raybootd.core.messages import Order
-from raybootd.core.stacks import NodeStacks, Stacks, combine
+from raybootd.core.cluster.orders import AskNodes
+from raybootd.core.protocol.effects import Endpoint, LookForMovement, SaveStacks
+from raybootd.core.protocol.events import MovementSought
+from raybootd.core.protocol.messages import Order
+from raybootd.core.protocol.stacks import NodeStacks, Stacks, combine
+from raybootd.core.work import command
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
 

@@ -5,8 +5,8 @@ import contextlib
 from pathlib import Path
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import LookAgain, StoreQuarantine
-from raybootd.core.events import HealthLooked, LookedAgain
+from raybootd.core.protocol.effects import LookAgain, StoreQuarantine
+from raybootd.core.protocol.events import HealthLooked, LookedAgain
 from raybootd.host import health, quarantine
 from raybootd.host.health import rdma
 from raybootd.host.health.seen_working import SeenWorking

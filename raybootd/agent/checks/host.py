@@ -6,8 +6,8 @@ from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.context import Context
 from raybootd.agent.findings import own_findings
 from raybootd.config.plan import Plan
-from raybootd.core.events import HostChecked
-from raybootd.core.messages import Fault
+from raybootd.core.protocol.events import HostChecked
+from raybootd.core.protocol.messages import Fault
 from raybootd.host import checks, gpus, limits
 
 

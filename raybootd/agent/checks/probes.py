@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import RunProbes
-from raybootd.core.events import ProbesRan
 from raybootd.core.hostlist import join_port
-from raybootd.core.silence import Probe
+from raybootd.core.protocol.effects import RunProbes
+from raybootd.core.protocol.events import ProbesRan
+from raybootd.core.protocol.silence import Probe
 from raybootd.host.addresses import LOOPBACK
 from raybootd.net import probes
 

@@ -8,7 +8,7 @@ from collections import deque
 import msgspec
 
 from raybootd.agent.context import HOOK_WORK, Context, Handlers
-from raybootd.core.effects import CallHook
+from raybootd.core.protocol.effects import CallHook
 from raybootd.core.units import show_duration, show_exit
 from raybootd.host import history, shell
 from raybootd.rayctl import environment

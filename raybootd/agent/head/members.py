@@ -3,10 +3,10 @@
 import asyncio
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import CheckRival, ProbeMembers, ReachRaylet
-from raybootd.core.events import MembersProbed, RayletReached, RivalChecked
-from raybootd.core.messages import Find, Sighting
-from raybootd.core.silence import PROBE_PERIOD, Probe
+from raybootd.core.protocol.effects import CheckRival, ProbeMembers, ReachRaylet
+from raybootd.core.protocol.events import MembersProbed, RayletReached, RivalChecked
+from raybootd.core.protocol.messages import Find, Sighting
+from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
 from raybootd.errors import RaybootdError
 from raybootd.net import probes
 

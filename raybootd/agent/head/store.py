@@ -4,8 +4,8 @@ import asyncio
 import socket
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import ProveStore, UseStore
-from raybootd.core.events import StoreProved, StoreUsed
+from raybootd.core.protocol.effects import ProveStore, UseStore
+from raybootd.core.protocol.events import StoreProved, StoreUsed
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
 from raybootd.rayctl.store import STANDING, Store, Superseded, voters_of

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
-from raybootd.core.events import DemandRead, JobsListed, Noticed, TableSynced
 from raybootd.core.hostlist import join_port
-from raybootd.core.messages import Fault
+from raybootd.core.protocol.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
+from raybootd.core.protocol.events import DemandRead, JobsListed, Noticed, TableSynced
+from raybootd.core.protocol.messages import Fault
 from raybootd.host.addresses import LOOPBACK
 from raybootd.rayctl import jobs_api
 from raybootd.rayctl.rpc import NoSuchMethod, RayError, Rpc

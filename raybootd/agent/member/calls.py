@@ -6,10 +6,10 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core import effects, events
-from raybootd.core.follow import HOLD
-from raybootd.core.messages import Answer, JoinReply, Leader, Order, Sighting
-from raybootd.core.silence import PROBE_PERIOD, Probe
+from raybootd.core.member.link import HOLD
+from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.messages import Answer, JoinReply, Leader, Order, Sighting
+from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
 from raybootd.errors import RaybootdError
 from raybootd.net import probes
 from raybootd.net.signing import Foreign, Unreachable

@@ -9,9 +9,9 @@ import os
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.agent.identity import Listeners
-from raybootd.core.effects import HoldRelay, PointRelay
-from raybootd.core.head.orders import AskNodes
-from raybootd.core.messages import Order
+from raybootd.core.cluster.orders import AskNodes
+from raybootd.core.protocol.effects import HoldRelay, PointRelay
+from raybootd.core.protocol.messages import Order
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import LOOPBACK
 from raybootd.net import tunnel

@@ -13,10 +13,10 @@ from raybootd.agent.context import Context, Handlers, Work
 from raybootd.agent.keeper_link import KeptChild
 from raybootd.agent.processes.logs import Logs
 from raybootd.agent.processes.ray import Rays
-from raybootd.core import effects, events
-from raybootd.core.head import command
-from raybootd.core.run import LEASE_GRACE
-from raybootd.core.services import LOG_COPIER
+from raybootd.core.processes.services import LOG_COPIER
+from raybootd.core.protocol import effects, events
+from raybootd.core.work import command
+from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.host import gpus, limits
 from raybootd.keeper import tree
 from raybootd.rayctl import environment, handoff, logs, node_variables

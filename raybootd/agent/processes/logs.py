@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import FlushLogs
-from raybootd.core.events import LogsFlushed
+from raybootd.core.protocol.effects import FlushLogs
+from raybootd.core.protocol.events import LogsFlushed
 from raybootd.host.threads import Lane
 from raybootd.sidecars import log_job, trim
 

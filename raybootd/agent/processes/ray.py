@@ -8,9 +8,9 @@ from collections import defaultdict
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers
 from raybootd.agent.processes.ray_watch import RayWatch
-from raybootd.core import effects, events
 from raybootd.core.hostlist import join_port
-from raybootd.core.ray_names import DOMAIN_LABEL, SWITCH_LABEL
+from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, limits, ports
 from raybootd.rayctl import arguments, environment, handoff, tls_files

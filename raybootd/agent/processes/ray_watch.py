@@ -11,10 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from raybootd.agent.context import Context
-from raybootd.core import events
-from raybootd.core.messages import Fault
-from raybootd.core.ray import EXAM_PERIOD
-from raybootd.core.ray_names import GCS, RAYLET
+from raybootd.core.protocol import events
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.ray_names import GCS, RAYLET
+from raybootd.core.ray.lifecycle import EXAM_PERIOD
 from raybootd.core.saved import RayLaunch
 from raybootd.keeper import tree
 from raybootd.net import probes

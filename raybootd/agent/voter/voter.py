@@ -6,9 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from raybootd.agent.context import Context, Handlers
-from raybootd.core.effects import AskFormerVoters, CallVoter, StoreVote
-from raybootd.core.events import FormerVotersAnswered, VoterReplied, VoteStored
-from raybootd.core.messages import FORMAT, VoterRecord, VoterReply, VoterRequest
+from raybootd.core.protocol.effects import AskFormerVoters, CallVoter, StoreVote
+from raybootd.core.protocol.events import FormerVotersAnswered, VoterReplied, VoteStored
+from raybootd.core.protocol.messages import FORMAT, VoterRecord, VoterReply, VoterRequest
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import write_whole
 from raybootd.host.threads import Lane

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host.health import amd, disk, nvidia, rdma, site
 from raybootd.host.health.subject import Subject
 from raybootd.host.threads import Lane

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host import gpus
 from raybootd.host.health.subject import Subject, read
 

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host import gpus
 from raybootd.host.health.subject import Subject
 

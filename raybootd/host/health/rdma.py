@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host.health.subject import Subject, read
 
 MOST_FLAPS = 3

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from raybootd.core.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding
 from raybootd.core.units import show_exit
 from raybootd.host import shell
 from raybootd.host.health.subject import Subject

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
-from raybootd.core.stacks import Frame
+from raybootd.core.protocol.stacks import Frame
 
 Progress = Literal["shows", "hidden", "unknown"]
 

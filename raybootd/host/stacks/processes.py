@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from raybootd.core.stacks import ProcessKind
+from raybootd.core.protocol.stacks import ProcessKind
 from raybootd.keeper import tree
 
 _NOT_AT_WORK = ("IDLE", "DashboardAgent", "RuntimeEnvAgent", "SPILL", "RESTORE", "DELETE")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from raybootd.core.stacks import MOST_FRAMES, Frame
+from raybootd.core.protocol.stacks import MOST_FRAMES, Frame
 
 READ_LIMIT = 4.0
 # A read does not pause the process, so now and then it sees a stack that is half changed.

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from raybootd.core.stacks import Group, NodeStacks, Stack, merge
+from raybootd.core.protocol.stacks import Group, NodeStacks, Stack, merge
 from raybootd.host.stacks import counters, loops, threads
 from raybootd.host.stacks.counters import Counters
 from raybootd.host.stacks.processes import JobProcess

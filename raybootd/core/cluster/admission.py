@@ -1,0 +1,51 @@
+"""Which differences from the head keep a node out of the cluster."""
+
+from raybootd.core.cluster.roster import Roster
+from raybootd.core.protocol.messages import Compatibility, Report
+from raybootd.core.units import show_duration
+
+
+def mismatch(roster: Roster, report: Report) -> str:
+    """Why this node cannot be of this cluster; empty if it can."""
+    ours, theirs = roster.compatibility, report.compatibility
+    # For each setting: what the node has, what the head has, and the remedy.
+    settings = [(f"runs `raybootd {theirs.mode}`", f"runs `raybootd {ours.mode}`", "use the same line")]
+    # A node that has taken a change of the peers earlier or later than the head is no stranger.
+    peers_differ = report.profile.get("peers") != roster.profile.get("peers")
+    if not (report.voters and (report.node_id or peers_differ)):
+        settings.append((_voters(theirs), _voters(ours), "give the same --peers and --voters"))
+    settings += [
+        (_store(theirs), _store(ours), "give the same --head-store"),
+        (_tls(theirs), _tls(ours), "give the same"),
+    ]
+    if ours.retries is not None and theirs.retries is not None:
+        settings.append((_retries(theirs), _retries(ours), "give the same"))
+    # A Ray that already runs is not affected by an upgrade on disk.
+    if not report.node_id:
+        settings += [
+            (f"has Ray {theirs.ray}", f"has Ray {ours.ray}", "install the same version"),
+            (f"has Python {theirs.python}", f"has Python {ours.python}", "install the same version"),
+        ]
+    node = report.hostname + ("" if report.rank is None else f" (rank {report.rank})")
+    for has, head_has, remedy in settings:
+        if has != head_has:
+            return f"{node} {has}, but the head {roster.head_name} {head_has}; {remedy} on both"
+    return ""
+
+
+def _voters(node: Compatibility) -> str:
+    return f"counts {node.voters} voters"
+
+
+def _store(node: Compatibility) -> str:
+    return "has a --head-store" if node.store else "has no --head-store"
+
+
+def _tls(node: Compatibility) -> str:
+    return "has --tls" if node.tls else "has no --tls"
+
+
+def _retries(node: Compatibility) -> str:
+    """With retries, the silence timeout sets the lease that keeps two attempts apart."""
+    lease = f" and --silence-timeout {show_duration(node.silence_timeout or 0)}" if node.retries else ""
+    return f"has --retries {node.retries}{lease}"

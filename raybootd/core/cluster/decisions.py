@@ -1,0 +1,31 @@
+"""What operators have decided about hosts. The voters store it, so it outlasts every head and every reboot."""
+
+from raybootd.core.cluster.roster import Roster
+from raybootd.core.election.voter import Voter
+from raybootd.core.protocol.messages import Decisions
+from raybootd.errors import RaybootdError
+
+# They travel in each beat, and a request may have 64 KB.
+MOST_BYTES = 48_000
+
+
+def decide(voter: Voter, roster: Roster, name: str, drained: bool = False, removed: bool = False) -> None:
+    """With neither `drained` nor `removed`, the host is back in use."""
+    assert voter.election.lead
+    before = voter.election.record.decisions or Decisions()
+    # A head of an earlier release kept its drains only in the members.
+    drains = {*before.drained, *(roster.lasting_name(m) for m in roster.members.values() if m.drain)}
+    drains -= {*before.removed, name}
+    removals = set(before.removed) - {name}
+    after = Decisions(
+        voter.election.lead.epoch,
+        before.number + 1,
+        tuple(sorted(drains | {name} if drained else drains)),
+        tuple(sorted(removals | {name} if removed else removals)),
+    )
+    if (drained or removed) and sum(len(name) + 3 for name in after.drained + after.removed) > MOST_BYTES:
+        raise RaybootdError(
+            "too many hosts are drained or removed; take some out of --peers, and `raybootd undrain` them"
+        )
+    voter.record_decisions(after)
+    roster.obey(after)

@@ -1,0 +1,243 @@
+"""The head's answers to `status`, `drain` and the other commands that only it can take."""
+
+import signal
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from raybootd.core.cluster import decisions, summary
+from raybootd.core.cluster.member import Member
+from raybootd.core.election.voter import Voter
+from raybootd.core.head import Head
+from raybootd.core.hostlist import expand, join_port
+from raybootd.core.protocol.messages import Answer, ClusterState, Order, Outcome, Status, Target
+from raybootd.core.ray.desired import Rays
+from raybootd.core.state import State
+from raybootd.errors import RaybootdError
+
+
+class Census(Struct, frozen=True):
+    """The cluster in numbers, for the metrics."""
+
+    state: ClusterState
+    nodes: dict[str, int]
+    failover_possible: bool
+    stalled: bool
+    waits_in_vain: bool
+    drained_voters: int
+
+
+class AskNode(Struct, frozen=True):
+    """The reply to `undrain` for a quarantined node, which must first check itself."""
+
+    address: str
+    port: int
+
+
+class AskNodes(Struct, frozen=True):
+    """Where each node's agent listens, and which nodes are lost."""
+
+    agents: dict[str, tuple[str, int]]
+    silent: dict[str, str]
+
+
+class Orders:
+    """Each method is the route of its name. It raises RaybootdError to refuse."""
+
+    def __init__(self, state: State, voter: Voter, rays: Rays, head: Head) -> None:
+        self._state, self._voter, self._rays, self._head = state, voter, rays, head
+        self._roster, self._memory = head.roster, head.memory
+
+    def take(self, route: str, order: Order) -> object:
+        handler: Callable[[Order], object] = getattr(self, route)
+        return handler(order)
+
+    def _record(self, command: str, order: Order, node: str | None = None) -> None:
+        line = " ".join(filter(None, ("raybootd", command, node)))
+        self._state.record("command", node, f"{order.user or 'someone'} ran `{line}`", user=order.user)
+
+    def status(self, order: Order) -> Status:
+        roster, notice = self._roster, self._head.rendezvous.notice
+        own, session = roster.members.get(roster.head_rank), notice.session
+        return Status(
+            self._state.config.cluster,
+            notice.state,
+            notice.lead.epoch,
+            own.name if own else self._state.me.hostname,
+            join_port(session.address, session.gcs_port) if session else None,
+            f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
+            roster.missing(),
+            summary.statuses(roster),
+            self._head.failover_possible,
+            self._head.rendezvous.progress,
+            session.id if session else None,
+            self._head.demand.hopeless or None,
+            stall.text if (stall := self._head.stall) else None,
+        )
+
+    def census(self, order: Order) -> Census:
+        roster = self._roster
+        nodes = Counter("spare" if row.role == "spare" else row.state for row in summary.statuses(roster))
+        nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
+        head = self._head
+        troubles = bool(head.stall), bool(head.demand.hopeless)
+        voters = self._state.config.expected[: self._state.config.voters]
+        drained = len(roster.drained.intersection(voters))
+        return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles, drained)
+
+    def agents(self, order: Order) -> AskNodes:
+        roster = self._roster
+        members = [self._member(name, may_be_gone=True) for name in order.names] or roster.members.values()
+        agents = {m.name: (m.report.address, m.report.port) for m in members if not m.gone}
+        return AskNodes(agents, {m.name: "does not answer" for m in members if m.lost})
+
+    # Each node reads its own.
+    stacks = agents
+
+    def events(self, order: Order) -> AskNodes:
+        """A node that has left in order has no stacks, but it has taken its journal with it."""
+        roster = self._roster
+        away = (
+            *(m.name for m in roster.members.values() if m.gone),
+            *roster.absent().values(),
+            *sorted(roster.removed),
+        )
+        agents = self.agents(order).agents
+        return AskNodes(agents, {name: "is away" for name in away if name not in agents})
+
+    def wait(self, order: Order) -> Answer:
+        nodes = self._roster.needed if order.nodes is None else order.nodes
+        return Answer(
+            self._head.has_ready(nodes) and not self._memory.outcome, self._head.rendezvous.progress
+        )
+
+    def why(self, order: Order) -> Answer:
+        outcome, verdict = self._memory.outcome, self._memory.verdict
+        if outcome:
+            return Answer(True, fault=outcome.fault)
+        if self._head.stall and (verdict.healed is not None or not verdict.cause(self._state.now)):
+            return Answer(True, fault=self._head.stall)
+        return Answer(True, fault=verdict.fault, recovered=verdict.healed is not None)
+
+    def timeline(self, order: Order) -> dict[str, dict[str, float]]:
+        return {member.name: member.report.bring_up or {} for member in self._roster.members.values()}
+
+    def targets(self, order: Order) -> list[Target]:
+        found, ports = [], self._rays.head_ports
+        for member in self._roster.members.values():
+            report = member.report
+            served = {"agent": report.port, "ray": report.metrics_port}
+            if ports and member.rank == self._roster.head_rank:
+                served |= {
+                    "autoscaler": ports["AUTOSCALER_METRIC_PORT"],
+                    "dashboard": ports["DASHBOARD_METRIC_PORT"],
+                }
+            for kind, port in served.items():
+                # A lost agent stays listed, so that Prometheus shows it down.
+                listed = kind == "agent" and report.phase != "left" and not member.drain
+                if port and (listed or not (member.gone or member.removed)):
+                    found.append(self._target(member.name, kind, report.address, port))
+        config = self._state.config
+        for rank, name in self._roster.absent().items():
+            if rank < config.peers and name not in self._roster.drained:
+                (peer,) = expand(name)
+                found.append(self._target(name, "agent", peer.host, peer.port or config.usual_port))
+        return found
+
+    def _target(self, node: str, component: str, host: str, port: int) -> Target:
+        labels = {"cluster": self._state.config.cluster, "node": node, "component": component}
+        return Target([join_port(host, port)], labels)
+
+    def stop(self, order: Order) -> Answer:
+        memory = self._memory
+        self._record("stop", order)
+        if self._head.command:
+            memory.stop_signal = memory.stop_signal or signal.SIGTERM
+        else:
+            memory.outcome = memory.outcome or Outcome(0, "stopped by `raybootd stop`", memory.verdict.fault)
+        return Answer(True)
+
+    def drain(self, order: Order) -> Answer:
+        name, member = self._host(order.node)
+        if member and member.rank == self._roster.head_rank and self._roster.limits.head_needs_seat:
+            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
+        decisions.decide(self._voter, self._roster, name, drained=True)
+        self._record("drain", order, member.name if member else name)
+        if member is None or member.gone:
+            return Answer(True, f"{name} is away, and stays out of Ray when it comes")
+        return Answer(True, f"{member.name} takes no new work, and leaves Ray once its work has ended")
+
+    def undrain(self, order: Order) -> Answer | AskNode:
+        name, member = self._host(order.node)
+        decisions.decide(self._voter, self._roster, name)
+        self._record("undrain", order, member.name if member else name)
+        if member is None or member.gone:
+            return Answer(True, f"{name} is away, and joins Ray when it comes")
+        if member.quarantine:
+            return AskNode(member.report.address, member.report.port)
+        late = (
+            ", once its work has ended: Ray cannot call off a drain"
+            if member.report.phase == "draining"
+            else ""
+        )
+        return Answer(True, f"{member.name} goes back into Ray{late}")
+
+    def remove(self, order: Order) -> Answer:
+        name, member = self._host(order.node)
+        if self._head.command:
+            raise RaybootdError("`remove` is for a standing cluster; under `run`, use `raybootd drain`")
+        if member and member.rank == self._roster.head_rank:
+            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
+        decisions.decide(self._voter, self._roster, name, removed=True)
+        self._record("remove", order, member.name if member else name)
+        text = f"{name} is removed" + (
+            ", and stops once its work has ended" if member and not member.gone else ""
+        )
+        if name in self._state.config.expected[: self._state.config.voters]:
+            text += (
+                "; it was a voter, so take it out of the peers and reload, or failover has one voter fewer"
+            )
+        return Answer(True, text)
+
+    def handover(self, order: Order) -> Answer:
+        state, election, voters = self._state, self._voter.election, self._state.config.voters
+        if voters == 1:
+            raise RaybootdError(
+                f"{state.name} is the only voter, so the head has nowhere to move; see --voters"
+            )
+        if self._head.command:
+            raise RaybootdError("the command runs on the head, so the head of a `run` cannot move")
+        successors = election.successors(state.now)
+        target = self._member(order.node) if order.node else None
+        if target and target.rank == self._roster.head_rank:
+            return Answer(True, f"{target.name} is head already")
+        if target and target.rank not in successors:
+            why = "is not a voter" if target.rank >= voters else "cannot be head now"
+            because = f" ({target.report.remark})" if target.report.remark else ""
+            raise RaybootdError(
+                f"{target.name} {why}{because}; only the first {voters} ranks can, unless drained"
+            )
+        if not successors or election.unconfirmed > 2:
+            raise RaybootdError("too few of the other voters answer for the head to move")
+        self._record("handover", order, target.name if target else None)
+        self._head.step_aside("asked to hand over", target.rank if target else successors[0])
+        return Answer(False, f"{state.name} has stepped down")
+
+    def _host(self, word: str) -> tuple[str, Member | None]:
+        """Its lasting name. There is no member for a peer that has never come, or a host that was forgotten."""
+        roster, word = self._roster, word.strip()
+        away = roster.absent()
+        for name in (*away.values(), *roster.drained, *roster.removed):
+            if word.lower() == name.lower() and not roster.find(word):
+                return name, None
+        if word.isdecimal() and len(word) < 8 and int(word) in away:
+            return away[int(word)], None
+        member = self._member(word, may_be_gone=True)
+        return roster.lasting_name(member), member
+
+    def _member(self, name: str, may_be_gone: bool = False) -> Member:
+        member = self._roster.find(name)
+        if member is None or (member.gone and not may_be_gone):
+            raise RaybootdError(f"no node {name!r} is in the cluster; `raybootd status` lists them")
+        return member

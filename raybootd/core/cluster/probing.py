@@ -1,0 +1,65 @@
+"""What the head concludes from its probes of members that hold no poll."""
+
+from raybootd.core.cluster.member import Effect, Member, Noted, Unregister
+from raybootd.core.cluster.roster import Roster
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.silence import FROZEN_AFTER, PROBE_PERIOD, SELF_SUSPICION, Probe
+
+
+def probed(roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False) -> list[Effect]:
+    """One round of probes of the agent and raylet of members that hold no poll.
+
+    With `cut_off`, the silence may be this head's own, and a successor would inherit whatever it tells Ray.
+    """
+    effects: list[Effect] = []
+    sent = (rank for rank, probes in results.items() if Probe.NOT_SENT not in probes)
+    suspects = [roster.members[rank] for rank in sent if rank in roster.seats.unheard]
+    for member in suspects:
+        _, raylet = probes = results[member.rank]
+        member.silent = member.silent + PROBE_PERIOD if probes == (Probe.SILENT,) * 2 else 0.0
+        member.unheard += PROBE_PERIOD
+        closed = Probe.REFUSED in probes and Probe.ACCEPTS_BUT_NO_REPLY not in probes
+        member.refused = member.refused + PROBE_PERIOD if closed else 0.0
+        if raylet is Probe.REFUSED and member.alive:
+            effects += _bury(
+                roster, member, "raylet", "the raylet is gone, and the agent does not say why", 0.0
+            )
+    timeout = roster.limits.silence_timeout
+    others = sum(not member.gone for member in roster.members.values()) - 1 if suspects else 0
+    if others >= 3 and sum(member.silent > 0 for member in suspects) * 2 > others:
+        timeout *= SELF_SUSPICION
+    for member in suspects:
+        if cut_off and member.silent and member.report.node_id not in ("", member.dead):
+            # Once the network is back, it still has half of the timeout in which to return.
+            member.silent = min(member.silent, roster.limits.silence_timeout / 2)
+            if member.unheard >= timeout and not member.doubted:
+                member.doubted = True
+                roster.update(member)
+        elif member.silent >= timeout:
+            effects += _lose(roster, member, "host", "the host stopped answering", member.silent)
+        elif member.refused >= roster.limits.silence_timeout:
+            effects += _lose(roster, member, "agent", "the agent is gone", member.refused)
+        elif member.unheard >= max(FROZEN_AFTER, timeout) and not (member.alive or member.silent):
+            effects += _lose(roster, member, "host", "its agent and raylet are frozen", member.unheard)
+    return effects
+
+
+def _lose(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Effect]:
+    """The whole node is gone, so a spare may take its seat."""
+    effects = _bury(roster, member, process, text, lag)
+    member.lost = True
+    roster.update(member)
+    return effects
+
+
+def _bury(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Effect]:
+    """Its raylet is gone, so Ray is told that."""
+    # A host that was drained may be switched off.
+    planned = member.drain and not member.report.node_id
+    fault = Fault(member.name, process, text, lag=lag, minor=not member.seated)
+    effects: list[Effect] = [] if planned else [Noted(fault)]
+    if node_id := member.report.node_id:
+        effects.append(Unregister(node_id, f"{member.name}: {text}"))
+        member.alive, member.dead = "", node_id
+        roster.update(member)
+    return effects

@@ -1,0 +1,269 @@
+"""The head's side of the rendezvous: it holds each member's poll, and answers with that member's assignment."""
+
+import itertools
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from raybootd.core.cluster import admission, summary
+from raybootd.core.cluster.member import Effect, Limits, Member, Unregister
+from raybootd.core.cluster.roster import MOST_DEPARTED, Roster
+from raybootd.core.health.quarantines import Quarantines
+from raybootd.core.health.rdma_ports import RdmaPorts
+from raybootd.core.incidents.history import History
+from raybootd.core.protocol.effects import CheckRival, Reply, Say
+from raybootd.core.protocol.events import CallerRefused, RivalChecked
+from raybootd.core.protocol.messages import (
+    Assignment,
+    ClusterState,
+    Fault,
+    Join,
+    JoinReply,
+    Leader,
+    Outcome,
+    Session,
+)
+from raybootd.core.saved import HeadMemory
+from raybootd.core.state import State
+
+# Up to this many members, each hears of every change in the progress line.
+LIVE_PROGRESS = 64
+# Polls answered in one step, so that the agent can do other things in between.
+REPLY_BATCH = 256
+RETURN_LIMIT = 5.0
+
+
+class Notice(Struct, frozen=True):
+    """The part of every member's assignment that is the same for all."""
+
+    lead: Leader
+    state: ClusterState = "forming"
+    session: Session | None = None
+    run: str = ""
+    final: bool = False
+    roll: int = 0
+    outcome: Outcome | None = None
+    # Workers can join Ray now.
+    open: bool = False
+    # Every node has the head's secret.
+    one_secret: bool = False
+
+
+class Rendezvous:
+    def __init__(self, state: State, lead: Leader, memory: HeadMemory, history: History) -> None:
+        self._state, self.memory, self.history = state, memory, history
+        config = state.config
+        limits = Limits(
+            config.minimum,
+            config.maximum,
+            config.expected,
+            config.silence_timeout,
+            config.dedicated_head,
+            head_needs_seat=config.mode == "run" or not config.store,
+            voters=config.voter_names,
+        )
+        compatibility = replace(state.me.compatibility, ray=memory.ray)
+        self.roster = Roster(limits, compatibility, lead.rank, state.me.hostname)
+        self.roster.profile = state.profile
+        self.roster.seats.gathering = config.maximum is not None and len(config.expected) > config.maximum
+        self.quarantines = Quarantines(state, self.roster, memory)
+        self.rdma_ports = RdmaPorts(state)
+        self.notice = Notice(lead, outcome=memory.outcome)
+        self.progress = summary.progress(self.roster)
+        # The ranks that still accept the secret from before their reload.
+        self.have_former_secret: set[int] = set()
+        # For the table: members whose new raylet Ray has not been asked about, and nodes to mark dead.
+        self.unchecked: dict[int, Member] = {}
+        self.to_unregister: dict[str, str] = {}
+        # Requests by their number: those that are held, and those whose rank another node may still have.
+        self._held: dict[int, tuple[Member, Join]] = {}
+        self._held_by_rank: dict[int, list[int]] = {}
+        self._disputed: dict[int, Join] = {}
+        # Ranks whose assignment may have changed. A dict keeps their order.
+        self._stale: dict[int, None] = {}
+        self._returning_until = state.now + RETURN_LIMIT + memory.members / 500
+
+    @property
+    def knows_everyone(self) -> bool:
+        """False for the moment after a new agent has taken over, in which the members find their way back."""
+        return len(self.roster.members) >= self.memory.members or self._state.passed(self._returning_until)
+
+    # Polls
+
+    def join(self, number: int, join: Join) -> bool:
+        """False if the report says nothing new."""
+        state, roster, report = self._state, self.roster, join.report
+        known = roster.members.get(roster.rank_for(report))
+        stranger = known is None or known.report.incarnation != report.incarnation
+        run = self.memory.run
+        if run and report.run not in ("", run.id):
+            refusal = f"{state.name} has begun another run; the outcome of this one is unknown"
+            state.do(Reply(number, JoinReply(refusal=refusal)))
+        elif (
+            self.memory.outcome and stranger and not report.run and report.incarnation != state.me.incarnation
+        ):
+            state.do(Reply(number, JoinReply()))  # it is here for the next run
+        elif refusal := admission.mismatch(roster, report):
+            self._refuse(number, join, refusal)
+        elif stranger and (rival := roster.rival(report)):
+            # A quick reboot is not a duplicate, so the holder of the rank must still answer.
+            self._disputed[number] = join
+            state.do(CheckRival(number, (rival.report.address, rival.report.port), rival.report.incarnation))
+        elif known and not stranger and 0 < join.sent < known.reported_at:
+            # A later report has overtaken it, and its sender waits for the answer to that one.
+            state.do(Reply(number, self._reply_to(known)))
+            return False
+        else:
+            return self._admit(number, join, known)
+        return True
+
+    def rival_checked(self, checked: RivalChecked) -> None:
+        if (join := self._disputed.pop(checked.request, None)) is None:
+            return
+        report = join.report
+        if checked.answers and (rival := self.roster.rival(report)):
+            claim = f"{report.hostname} ({report.address}) claims rank {rival.rank}"
+            holder = f"{rival.name} ({rival.report.address}) has it"
+            self._refuse(
+                checked.request, join, f"{claim}, but {holder}; give each node its own rank and name"
+            )
+        else:
+            self._admit(checked.request, join, None)
+
+    def caller_refused(self, refused: CallerRefused) -> bool:
+        """A member that lives may be refused once as the secret changes, and then tries its other one."""
+        there = next((m for m in self.roster.members.values() if m.report.address == refused.address), None)
+        if (there is None or there.gone) and self.roster.missing():
+            name = there.name if there else refused.address
+            self._state.record("refusal", name, f"{name} {refused.reason}")
+        return False
+
+    def _refuse(self, number: int, join: Join, refusal: str) -> None:
+        if self.roster.refusals.get(join.report.hostname) != refusal:
+            if len(self.roster.refusals) > MOST_DEPARTED:
+                del self.roster.refusals[next(iter(self.roster.refusals))]
+            self.roster.refusals[join.report.hostname] = refusal
+            self._state.record("refusal", join.report.hostname, refusal)
+            self._state.say(f"refused: {refusal}", "warning")
+        self._state.do(Reply(number, JoinReply(refusal=refusal)))
+
+    def _admit(self, number: int, join: Join, known: Member | None) -> bool:
+        report = join.report
+        news = known is None or known.report != report or known.lost or known.doubted
+        before = known.report if known else None
+        member, effects = self.roster.report(report)
+        self.history.reported(member, before, join)
+        member.reported_at = join.sent
+        self.quarantines.reported(member)
+        self.rdma_ports.reported(member)
+        if report.has_former_secret:
+            self.have_former_secret.add(member.rank)
+        else:
+            self.have_former_secret.discard(member.rank)
+        self.roster.poll_opened(member)
+        self._held[number] = member, join
+        self._held_by_rank.setdefault(member.rank, []).append(number)
+        self.memory.stop_signal = self.memory.stop_signal or report.stop_signal
+        self.memory.killed_after = self.memory.killed_after or report.killed_after
+        if report.node_id and report.node_id not in (member.alive, member.dead):
+            self.unchecked[member.rank] = member
+        self.apply(effects)
+        if not news:
+            self._answer_changed(member.rank)
+            self.roster.touched.discard(member.rank)
+        return news
+
+    def request_over(self, number: int, caller_gone: bool) -> None:
+        self._disputed.pop(number, None)
+        if number in self._held:
+            member, _ = self._held[number]
+            if not caller_gone:
+                self._state.do(Reply(number, self._reply_to(member)))
+            self._close(number, broken=caller_gone)
+
+    def _close(self, number: int, broken: bool) -> None:
+        member, _ = self._held.pop(number)
+        self._held_by_rank[member.rank].remove(number)
+        if not self._held_by_rank[member.rank]:
+            del self._held_by_rank[member.rank]
+        self.roster.poll_closed(member, broken)
+
+    def _answer_changed(self, rank: int) -> None:
+        for number in tuple(self._held_by_rank.get(rank, ())):
+            member, join = self._held[number]
+            if (reply := self._reply_to(member)).number != join.seen:
+                self._state.do(Reply(number, reply))
+                self._close(number, broken=False)
+
+    def _reply_to(self, member: Member) -> JoinReply:
+        if member.refusal:
+            return JoinReply(refusal=member.refusal, number="none")
+        notice = self.notice
+        assignment = Assignment(
+            notice.lead,
+            member.rank,
+            member.name,
+            self.roster.seats.role(member),
+            notice.state,
+            notice.session,
+            start=member.released and notice.open,
+            drain=member.drain,
+            alive=member.alive,
+            dead=member.dead,
+            run=notice.run,
+            final=notice.final,
+            roll=notice.roll,
+            outcome=Outcome(0, f"{member.name} was removed from the cluster")
+            if member.removed
+            else notice.outcome,
+            quarantine=member.ordered_out,
+            spared=member.spared,
+            secret_settled=notice.one_secret and member.report.has_former_secret,
+        )
+        live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
+        return JoinReply(assignment, f"{hash((assignment, live)):x}", self.progress)
+
+    def depose(self) -> None:
+        for number in (*self._held, *self._disputed):
+            self._state.do(Reply(number, JoinReply(number="none")))
+
+    # Changes
+
+    def apply(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Unregister):
+                self.to_unregister[effect.node_id] = effect.reason
+            elif not self.memory.outcome:
+                self._note(effect.fault)
+
+    def _note(self, fault: Fault) -> None:
+        state, verdict = self._state, self.memory.verdict
+        fault = fault if fault.time else state.stamped(fault)
+        verdict.note(fault, state.now)
+        self.history.fault(fault)
+        first = verdict.fault is fault
+        # Every voter reports the loss of the last head, which this one has said itself.
+        news = fault.node != state.name and str(fault) != state.last_fault_said
+        shown = news and (first or len(self.roster.members) <= LIVE_PROGRESS)
+        state.journal_fault(Say(str(fault), "error", "verdict" if first else "fault", shown, fault))
+
+    def publish(self, notice: Notice, progress: str) -> None:
+        live = progress != self.progress and len(self.roster.members) <= LIVE_PROGRESS
+        if live or notice != self.notice:
+            self._stale |= dict.fromkeys(self._held_by_rank)
+        self.notice, self.progress = notice, progress
+
+    def answer_polls(self) -> None:
+        """Answer the members whom the changes since the last call concern."""
+        state, roster = self._state, self.roster
+        if self.notice.open:
+            roster.seats.release(state.now)
+            state.passed(roster.seats.next_release)
+        if roster.touched:
+            self._stale |= dict.fromkeys(roster.touched)
+            roster.touched.clear()
+        for rank in list(itertools.islice(self._stale, REPLY_BATCH)):
+            del self._stale[rank]
+            self._answer_changed(rank)
+        if self._stale:
+            state.passed(state.now + 0.001)

@@ -1,0 +1,292 @@
+"""Who the members are: their ranks and names, what operators have decided of them, and when they are forgotten."""
+
+import math
+from collections import Counter
+
+from msgspec.structs import replace
+
+from raybootd.core.cluster.member import Effect, Limits, Member, Noted, Unregister
+from raybootd.core.cluster.seats import Seats
+from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.messages import Compatibility, Decisions, Fault, Report
+from raybootd.core.protocol.silence import KEEPALIVE_SILENCE
+from raybootd.core.saved import Starting
+
+# Nodes that have gone and are not among the peers are forgotten after this long, or once there are this many.
+FORGET_AFTER = 3600.0
+MOST_DEPARTED = 256
+
+
+class Roster:
+    """Each change costs the same whatever the cluster's size."""
+
+    def __init__(self, limits: Limits, compatibility: Compatibility, head_rank: int, head_name: str) -> None:
+        self.limits, self.compatibility = limits, compatibility
+        self.head_rank, self.head_name = head_rank, head_name
+        # The head's own version, secret and settings.
+        self.profile: dict[str, str] = {}
+        self.members: dict[int, Member] = {}
+        # The ranks whose assignment may have changed.
+        self.touched: set[int] = set()
+        self.seats = Seats(limits, head_rank, self.members, self.touched)
+        # Why a host was turned away, by its name.
+        self.refusals: dict[str, str] = {}
+        self.decisions: Decisions | None = None
+        self.drained = self.removed = frozenset[str]()
+        self._listed = {name: rank for rank, name in enumerate(limits.expected)}
+        # The rank that each agent has had, by its hostname and port.
+        self._ranks: dict[tuple[str, int], int] = {}
+        self._next_rank = len(limits.expected)
+        self._names: Counter[str] = Counter()
+        # Members that stand for a node in Ray's table until it reports, by its id there.
+        self._stand_ins: dict[str, Member] = {}
+        # Raylets that Ray has alive and that their member's report does not name, by their id.
+        self.unclaimed: dict[str, Member] = {}
+        # Ranks that may be forgotten, each with when it was first seen gone.
+        self._departed: dict[int, float | None] = {}
+
+    # Joining
+
+    def rank_for(self, report: Report) -> int:
+        # While the peers are being changed, ranks differ between nodes. The head's list counts.
+        by_name = report.listed_as and not set(report.voters).isdisjoint(self.limits.voters)
+        if by_name and report.listed_as in self._listed:
+            return self._listed[report.listed_as]
+        if report.rank is not None and not by_name and not self._is_anothers(report):
+            holder = self.members.get(report.rank)
+            if not (report.rank_given and holder and holder.report.address != report.address):
+                return report.rank
+        if (known := self._ranks.get((report.hostname, report.port))) is not None:
+            return known
+        return self.free_rank()
+
+    def _is_anothers(self, report: Report) -> bool:
+        """A head once gave it this rank, which a longer list of peers has since given to a host by name."""
+        return report.rank_given and bool(self.limits.voters) and (report.rank or 0) < len(self._listed)
+
+    def free_rank(self) -> int:
+        while self._next_rank in self.members:
+            self._next_rank += 1
+        return self._next_rank
+
+    def rival(self, report: Report) -> Member | None:
+        """The member that holds this report's rank. Only if it still answers is the report a duplicate."""
+        holder = self.members.get(self.rank_for(report))
+        if holder is None or holder.gone or holder.report.incarnation in ("", report.incarnation):
+            return None
+        return holder
+
+    def report(self, report: Report) -> tuple[Member, list[Effect]]:
+        rank = self.rank_for(report)
+        effects: list[Effect] = []
+        if self._stand_ins and report.incarnation:
+            self._clear_stand_ins(report, rank)
+        member = self.members.get(rank)
+        if member is None:
+            member = self.members[rank] = Member(
+                rank, self._name(report.hostname, rank), report, drain=report.drain
+            )
+        elif member.report.hostname != report.hostname:
+            self._names[member.name] -= 1
+            member.name = self._name(report.hostname, rank)
+        was_gone, before, member.report = member.gone, member.report, report
+        if before.incarnation != report.incarnation:
+            # It is back before its silence was noticed.
+            if before.incarnation and before.node_id and not was_gone:
+                effects.append(Noted(Fault(member.name, "host", "the node has restarted without a word")))
+            member.refusal = ""
+            member.drain |= report.drain
+        if before.node_id not in ("", report.node_id, member.dead):
+            if before.incarnation or report.node_id:
+                effects.append(Unregister(before.node_id, f"the raylet on {member.name} has ended"))
+            else:
+                self.unclaimed[before.node_id] = member
+        if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
+            # No work runs on a spare, so its own trouble cannot be why the command fails.
+            harmless = report.fault.node == member.name and self.seats.is_surplus(member)
+            effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault))
+        member.lost = member.doubted = False
+        member.silent = member.refused = member.unheard = 0.0
+        self._forget_former_rank(report, rank)
+        self.refusals.pop(report.hostname, None)
+        self._apply_decisions(member)
+        self.update(member)
+        return member, effects
+
+    def _clear_stand_ins(self, report: Report, rank: int) -> None:
+        """A raylet's label has the rank with which it started, which a change of the peers may have given to another."""
+        own, there = self._stand_ins.pop(report.node_id, None), self.members.get(rank)
+        if there and there is not own and not there.report.incarnation:
+            self._stand_ins.pop(there.report.node_id, None)
+            if not there.is_on_host(report.hostname, report.address):
+                self._forget(there, free_rank=False)
+                self._next_rank = max(self._next_rank, rank + 1)
+                self.found_in_ray(replace(there.report, rank=self.free_rank()), there.silent)
+        if own and own.rank != rank and self.members.get(own.rank) is own and not own.report.incarnation:
+            self._forget(own, free_rank=False)
+
+    def _forget_former_rank(self, report: Report, rank: int) -> None:
+        """A node whose name resolves late learns its true rank after it was given one."""
+        former = self.members.get(self._ranks.get((report.hostname, report.port), rank))
+        self._ranks[report.hostname, report.port] = rank
+        if former and former.rank != rank and former.report.incarnation == report.incarnation:
+            former.lost = True
+            self.update(former)
+            self.members[rank].name = self.members.pop(former.rank).name
+            self.touched.discard(former.rank)
+            self._departed.pop(former.rank, None)
+
+    def found_in_ray(self, report: Report, silent: float) -> None:
+        """Keep the seat of a node that Ray has from before this head, until it reports or is found gone."""
+        member, _ = self.report(report)
+        member.silent, self._stand_ins[report.node_id] = silent, member
+        self.seen_in_ray(member, report.node_id, alive=True)
+
+    def keep_seat(self, starting: Starting) -> None:
+        """For a node whose Ray may register at any moment, until it reports or is found gone."""
+        name, address, port, rank = starting
+        member, _ = self.report(Report(name, "", address, port, self.compatibility, rank, phase="starting"))
+        self.seats.seat(member)
+
+    def poll_opened(self, member: Member) -> None:
+        member.polls += 1
+        self.update(member)
+
+    def poll_closed(self, member: Member, broken: bool) -> None:
+        member.polls -= 1
+        if not member.polls and not member.gone:
+            self.seats.unheard.add(member.rank)
+            if broken:
+                member.silent = min(KEEPALIVE_SILENCE, self.limits.silence_timeout / 2)
+
+    def seen_in_ray(self, member: Member, node_id: str, alive: bool) -> None:
+        """What Ray's node table says of that raylet."""
+        if alive:
+            member.alive = node_id
+        elif member.report.node_id == node_id:
+            member.alive, member.dead = "", node_id
+        self.update(member)
+
+    def order_out(self, member: Member, quarantine: Quarantine) -> None:
+        member.ordered_out = quarantine
+        self.update(member)
+
+    def refuse(self, member: Member, reason: str) -> None:
+        member.refusal = self.refusals[member.name] = reason
+        self.update(member)
+
+    def update(self, member: Member) -> None:
+        """Call after any change to the member."""
+        if member.gone and (member.removed or member.rank >= len(self._listed)):
+            self._departed.setdefault(member.rank, None)
+        else:
+            self._departed.pop(member.rank, None)
+        self.seats.update(member)
+
+    def _name(self, hostname: str, rank: int) -> str:
+        name = f"{hostname}-{rank}" if self._names[hostname] else hostname
+        self._names[name] += 1
+        return name
+
+    # Drains and removals
+
+    def obey(self, decisions: Decisions | None) -> None:
+        if decisions is None or decisions == self.decisions:
+            return
+        self.decisions = decisions
+        self.drained, self.removed = frozenset(decisions.drained), frozenset(decisions.removed)
+        for member in list(self.members.values()):
+            if self._apply_decisions(member):
+                self.update(member)
+
+    def _apply_decisions(self, member: Member) -> bool:
+        """False if nothing has changed. A head that had to stand though it was set aside keeps what it needs."""
+        if self.decisions is None:
+            return False
+        before, name = (member.drain, member.removed), self.lasting_name(member)
+        leads = member.rank == self.head_rank
+        member.removed = name in self.removed and not leads
+        set_aside = name in self.drained or name in self.removed
+        member.drain = set_aside and not (leads and self.limits.head_needs_seat)
+        return before != (member.drain, member.removed)
+
+    def lasting_name(self, member: Member) -> str:
+        """By which a decision knows it, also while it is away."""
+        if member.rank < len(self.limits.expected):
+            return self.limits.expected[member.rank]
+        return member.report.listed_as or member.name
+
+    # Forgetting
+
+    def forget_departed(self, now: float) -> float:
+        """Returns when to call this again."""
+        for rank, since in list(self._departed.items()):
+            member, self._departed[rank] = self.members[rank], since or now
+            overdue = (
+                member.removed or len(self._departed) > MOST_DEPARTED or now >= (since or now) + FORGET_AFTER
+            )
+            if not member.polls and (overdue or not member.report.incarnation):
+                self._forget(member)
+        return min((since for since in self._departed.values() if since), default=math.inf) + FORGET_AFTER
+
+    def _forget(self, member: Member, free_rank: bool = True) -> None:
+        rank, report = member.rank, member.report
+        self.seats.forget(rank)
+        self.members.pop(rank, None)
+        self._departed.pop(rank, None)
+        if self._ranks.get((report.hostname, report.port)) == rank:
+            del self._ranks[report.hostname, report.port]
+        self._stand_ins.pop(report.node_id, None)
+        self._names -= Counter([member.name])
+        self.refusals.pop(member.name, None)
+        if free_rank and rank >= len(self._listed):
+            self._next_rank = min(self._next_rank, rank)
+
+    # Reading
+
+    def find(self, name: str) -> Member | None:
+        named = (
+            m
+            for m in self.members.values()
+            if name.lower() in (m.name.lower(), m.report.address, str(m.rank), self.lasting_name(m))
+        )
+        return next(named, None)
+
+    def missing(self) -> list[str]:
+        """Hosts that should be here, and have never come or have gone."""
+        names = {rank: name for rank, name in self.absent().items() if name not in self.drained}
+        for rank, member in self.members.items():
+            if (member.gone or member.doubted or member.out_of_touch) and not member.drain:
+                names[rank] = member.name
+        return [names[rank] for rank in sorted(names)]
+
+    def absent(self) -> dict[int, str]:
+        """The peers that have never come and were not removed, by rank."""
+        peers = enumerate(self.limits.expected)
+        return {rank: name for rank, name in peers if rank not in self.members and name not in self.removed}
+
+    @property
+    def needed(self) -> int:
+        """The minimum, less the nodes that operators have taken out and that no spare can replace."""
+        if not (aside := self.drained | self.removed):
+            return self.limits.minimum
+        names = self._listed.keys() | map(self.lasting_name, self.members.values())
+        known = max(len(names | aside) - self.limits.dedicated_head, self.limits.minimum)
+        return max(0, min(self.limits.minimum, known - len(aside)))
+
+    def hopeless(self) -> bool:
+        """Whether so many nodes have been given up that the rest cannot make the minimum."""
+        failed = sum(
+            member.report.phase == "failed" or bool(member.quarantine) for member in self.members.values()
+        )
+        known = max(len(self.members.keys() | range(len(self.limits.expected))), self.limits.minimum)
+        return failed > 0 and known - self.limits.dedicated_head - failed < self.limits.minimum
+
+    def whole(self) -> bool:
+        return len(self.seats.ready) >= self.needed and not self.awaited()
+
+    def awaited(self) -> list[Member]:
+        """Those that have a seat and should be ready, but are not."""
+        return [
+            m for rank in sorted(self.seats.seated - self.seats.ready) if not (m := self.members[rank]).drain
+        ]

@@ -1,0 +1,213 @@
+"""Keeping the roster and Ray's node table in step, and probing members that hold no poll."""
+
+import itertools
+import math
+
+from raybootd.core.cluster import probing
+from raybootd.core.cluster.member import Member, Noted
+from raybootd.core.cluster.rendezvous import Rendezvous
+from raybootd.core.election.voter import Voter
+from raybootd.core.protocol.effects import ProbeMembers, ReachRaylet, SyncTable
+from raybootd.core.protocol.events import MembersProbed, RayletReached, RayNode, TableSynced
+from raybootd.core.protocol.messages import Fault, Report, Session
+from raybootd.core.protocol.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
+from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
+from raybootd.core.state import State
+
+TABLE_PERIOD = 2.0
+RETRY = 0.2
+UNREGISTER_BATCH = 100
+# Calls to a GCS that is restarting fail too, so only errors that go on for this long are said.
+ERRORS_SAID_AFTER = 10.0
+REACH_TRIES = 4
+
+
+class Table:
+    def __init__(self, state: State, voter: Voter, rendezvous: Rendezvous, inherits: bool) -> None:
+        """With `inherits`, Ray may hold nodes from before this agent."""
+        self._state, self._voter, self._rendezvous, self._roster = state, voter, rendezvous, rendezvous.roster
+        self._roster.seats.are_open = not inherits
+        self.error = ""
+        self._failing_since: float | None = None
+        self._session: Session | None = None
+        # The calls that are under way, with the members that they ask about.
+        self._syncing: tuple[SyncTable, list[Member]] | None = None
+        self._retry_at = self._whole_at = 0.0
+        # Raylets that the head is trying to reach, with the tries that have failed.
+        self._reaching: dict[str, int] = {}
+        self._probing: ProbeMembers | None = None
+        self._probe_at = math.inf
+        self._unheard_before: set[int] = set()
+        self._unclaimed_before: set[str] = set()
+
+    @property
+    def tick_at(self) -> float:
+        return min(self._whole_at, self._probe_at) if self._session and not self._syncing else self._probe_at
+
+    def follow(self, session: Session | None) -> None:
+        if session == self._session:
+            return
+        if self._session and not self._state.config.store:
+            self._rendezvous.to_unregister.clear()
+            for member in self._roster.members.values():
+                self._roster.seen_in_ray(member, member.report.node_id, alive=False)
+        self._session, self._syncing, self._failing_since, self.error = session, None, None, ""
+        self._retry_at = self._whole_at = 0.0
+
+    def decide(self) -> None:
+        state, rendezvous = self._state, self._rendezvous
+        if self._session and not self._syncing:
+            behind = rendezvous.unchecked or rendezvous.to_unregister or not self._roster.seats.are_open
+            if state.now >= self._whole_at or (behind and state.passed(self._retry_at)):
+                self._sync(self._session)
+        if self._probing is None and self._roster.seats.unheard and self._probe_at == math.inf:
+            self._probe_at, self._unheard_before = state.now + PROBE_PERIOD, set(self._roster.seats.unheard)
+        elif state.now >= self._probe_at:
+            self._probe()
+
+    # Ray's table
+
+    def _sync(self, session: Session) -> None:
+        state, rendezvous, roster = self._state, self._rendezvous, self._roster
+        members = rendezvous.unchecked
+        if state.now >= self._whole_at:
+            members = roster.members
+            self._whole_at = state.now + TABLE_PERIOD * max(1, len(members) / 1000)
+            self._judge_unclaimed()
+        asked = [member for member in members.values() if member.report.node_id not in ("", member.dead)]
+        rendezvous.unchecked = {}
+        unregister = dict(itertools.islice(rendezvous.to_unregister.items(), UNREGISTER_BATCH))
+        sync = SyncTable(
+            session, not roster.seats.are_open, unregister, tuple(m.report.node_id for m in asked)
+        )
+        self._syncing = sync, asked
+        state.do(sync)
+
+    def _judge_unclaimed(self) -> None:
+        """A report may be older than Ray's table, so a raylet has ended only if a second look finds it unclaimed too."""
+        roster = self._roster
+        for node_id in sorted(self._unclaimed_before & roster.unclaimed.keys()):
+            member = roster.unclaimed[node_id]
+            if member.report.phase == "starting" and not member.gone:
+                continue
+            del roster.unclaimed[node_id]
+            if member.report.node_id != node_id and roster.members.get(member.rank) is member:
+                self._rendezvous.to_unregister[node_id] = f"the raylet on {member.name} has ended"
+        self._unclaimed_before = set(roster.unclaimed)
+
+    def synced(self, synced: TableSynced) -> bool:
+        """False if nothing has changed."""
+        if self._syncing is None or synced.asked is not self._syncing[0]:
+            return False
+        (sync, members), self._syncing = self._syncing, None
+        rendezvous, error_before = self._rendezvous, self.error
+        self._note_error(synced.error)
+        if synced.nodes is not None:
+            self._inherit(synced.nodes)
+        for node_id in synced.unregistered:
+            rendezvous.to_unregister.pop(node_id, None)
+        if synced.alive is None:
+            rendezvous.unchecked |= {m.rank: m for m in members if m.alive != m.report.node_id}
+        for member, node_id, alive in zip(members, sync.check, synced.alive or (), strict=False):
+            forgotten = self._roster.members.get(member.rank) is not member
+            if forgotten or member.report.node_id != node_id or member.dead == node_id:
+                continue
+            if not alive:
+                self._roster.seen_in_ray(member, node_id, alive=False)
+            elif member.alive != node_id and node_id not in self._reaching:
+                self._reaching[node_id] = 0
+                self._state.do(
+                    ReachRaylet(member.rank, node_id, (member.report.address, member.report.raylet_port))
+                )
+        waiting = rendezvous.unchecked or rendezvous.to_unregister or sync.list_nodes
+        return bool(waiting or self._roster.touched or self.error != error_before)
+
+    def _note_error(self, error: str) -> None:
+        state = self._state
+        if not error:
+            self._failing_since, self.error = None, ""
+            return
+        self._retry_at = state.now + RETRY
+        self._failing_since = self._failing_since or state.now
+        if not self.error and state.now - self._failing_since >= ERRORS_SAID_AFTER:
+            self.error = f"calls to GCS fail ({error})"
+            state.note(Fault(state.name, "gcs_server", self.error, minor=True))
+
+    def _inherit(self, nodes: tuple[RayNode, ...]) -> None:
+        roster, leadership = self._roster, self._state.saved.leadership
+        by_id = {member.report.node_id: member for member in roster.members.values()}
+        for found in nodes:
+            # A node that was started by hand is not ours to judge, and GCS itself buries a former head.
+            if not (label := found.labels.get(RANK_LABEL, "")).isdigit() or BARE_LABEL in found.labels:
+                continue
+            rank, name = int(label), found.labels.get(NAME_LABEL, found.address)
+            member = by_id.get(found.id) or roster.members.get(rank)
+            if member and found.id not in by_id and not member.is_on_host(name, found.address):
+                member, rank = None, roster.free_rank()  # the peers have changed since that raylet started
+            if member is None:
+                in_ray = {"phase": "up", "node_id": found.id, "raylet_port": found.raylet_port}
+                report = Report(name, "", found.address, 0, roster.compatibility, rank, **in_ray)  # type: ignore[arg-type]
+                # The election has already waited out the silence of the last head.
+                waited_out = leadership is not None and rank == leadership.silent_rank
+                roster.found_in_ray(report, roster.limits.silence_timeout if waited_out else 0.0)
+            elif member.report.node_id == found.id:
+                roster.seen_in_ray(member, found.id, alive=True)
+            else:
+                roster.unclaimed[found.id] = member
+        roster.seats.open()
+
+    def raylet_reached(self, reached: RayletReached) -> None:
+        """Behind a one-way firewall a node gets into Ray's table, and then gets no work."""
+        state, asked = self._state, reached.asked
+        failures, member = self._reaching.pop(asked.node_id, None), self._roster.members.get(asked.rank)
+        if (
+            failures is None
+            or member is None
+            or asked.node_id != member.report.node_id
+            or member.dead == asked.node_id
+        ):
+            return
+        if reached.result is Probe.ACCEPTS_BUT_NO_REPLY:
+            self._roster.seen_in_ray(member, asked.node_id, alive=True)
+            return
+        # Only failures count that came while the member was in touch: else the network is down both ways.
+        failures = failures + 1 if member.polls and reached.result is not Probe.NOT_SENT else 0
+        if failures < REACH_TRIES:
+            self._reaching[asked.node_id] = failures
+            state.do(asked)
+            return
+        text = (
+            f"it reaches the head, but the head {state.name} cannot reach it on {asked.raylet[0]} "
+            f"port {asked.raylet[1]}; open Ray's ports in that direction"
+        )
+        self._roster.refuse(member, f"{member.name}: {text}")
+        self._rendezvous.apply([Noted(Fault(member.name, "network", text))])
+
+    # Members that hold no poll
+
+    def _probe(self) -> None:
+        """Between an answer and the next poll every member is unheard for a moment, so only the second look counts."""
+        roster = self._roster
+        members = [roster.members[rank] for rank in roster.seats.unheard]
+        suspects = [member for member in members if member.rank in self._unheard_before or member.silent]
+        self._unheard_before, self._probe_at = set(roster.seats.unheard), math.inf
+        if suspects:
+            self._probing = ProbeMembers(
+                {m.rank: (m.report.address, m.report.port, m.report.raylet_port) for m in suspects}
+            )
+            self._state.do(self._probing)
+        elif members:
+            self._probe_at = self._state.now + PROBE_PERIOD
+
+    def members_probed(self, probed: MembersProbed) -> bool:
+        """False if nothing has changed."""
+        if probed.asked is not self._probing:
+            return False
+        self._probing = None
+        # Without a store, no successor inherits this head's table.
+        config = self._state.config
+        cut_off = config.store and self._voter.election.unconfirmed > config.silence_timeout / 4
+        effects = probing.probed(self._roster, probed.results, cut_off)
+        self._rendezvous.apply(effects)
+        self._probe()
+        return bool(effects or self._roster.touched)

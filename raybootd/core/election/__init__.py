@@ -1,0 +1,1 @@
+"""Who is head: votes, and changes of the voters."""

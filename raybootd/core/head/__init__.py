@@ -1,1 +1,0 @@
-"""What a node decides only while it is head."""

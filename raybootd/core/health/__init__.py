@@ -1,0 +1,1 @@
+"""Findings and quarantines, on the node and on the head."""

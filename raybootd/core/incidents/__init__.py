@@ -1,0 +1,1 @@
+"""Faults on their way to the head, blame, and the history."""

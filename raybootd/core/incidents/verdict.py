@@ -1,0 +1,46 @@
+"""Picking the first failure from among its echoes."""
+
+from msgspec import Struct
+
+from raybootd.core.protocol.messages import Fault
+
+# A collective that has lost a member can hang for ten minutes before it fails.
+CONSEQUENCE_WINDOW = 15 * 60.0
+
+
+class Verdict(Struct):
+    """The first fault of the latest incident. An incident ends when the cluster is whole again."""
+
+    fault: Fault | None = None
+    began: float = 0.0
+    healed: float | None = None
+    # It came before the command's present attempt, and so cannot be why that fails.
+    spent: bool = False
+
+    def note(self, fault: Fault, now: float) -> None:
+        began = now - fault.lag
+        if self.fault is None or self.spent:
+            first = True
+        elif fault.blame == "command":
+            # When one worker dies, its peers on other hosts often crash a moment later.
+            first = not self.cause(now) or (self.fault.blame == "command" and began < self.began)
+        elif fault.minor:
+            first = self.fault.minor or not self.cause(now)
+        else:
+            first = (
+                self.fault.minor
+                or self.healed is not None
+                or began < self.began
+                or self.fault.blame == "command"
+            )
+        if first:
+            self.fault, self.began, self.healed, self.spent = fault, began, None, False
+
+    def whole(self, now: float) -> None:
+        if self.fault and self.healed is None:
+            self.healed = now
+
+    def cause(self, now: float) -> Fault | None:
+        """The fault that may explain a failure of the command now."""
+        recent = self.healed is None or now - self.healed < CONSEQUENCE_WINDOW
+        return self.fault if self.fault and recent and not (self.fault.minor or self.spent) else None

@@ -1,0 +1,1 @@
+"""What the core, the agent's parts and other agents tell each other."""

@@ -1,0 +1,362 @@
+"""What the agent's parts tell the core. An event reports; it never says what to do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from raybootd.core.protocol import demand, effects
+from raybootd.core.protocol.findings import HealthFinding, Quarantine
+from raybootd.core.protocol.messages import (
+    Fault,
+    JoinReply,
+    Outcome,
+    Sighting,
+    VoterRecord,
+    VoterReply,
+    VoterRequest,
+)
+from raybootd.core.protocol.silence import Probe
+from raybootd.core.protocol.stacks import NodeStacks
+
+
+class Event(Struct, frozen=True):
+    pass
+
+
+class Wake(Event, frozen=True):
+    """The time that the core asked for has come."""
+
+
+# Starting up
+
+
+class Waiting(Event, frozen=True):
+    """What start-up waits for."""
+
+    text: str
+
+
+class Connected(Event, frozen=True):
+    """The keys are loaded, so this node can talk to others. A voter brings the record from its disk."""
+
+    record: VoterRecord | None = None
+    # From the state folder, at a node's start.
+    quarantine: Quarantine | None = None
+    topology: tuple[str, str] = ("", "")
+    rdma_ports: str = ""
+
+
+class SecretLoaded(Event, frozen=True):
+    digest: str
+    # The secret from before a reload is still accepted.
+    has_former: bool = False
+
+
+class AddressChosen(Event, frozen=True):
+    address: str
+    reason: str
+
+
+class RankConfirmed(Event, frozen=True):
+    """The other nodes would find this very node under its rank."""
+
+
+class CannotGoOn(Event, frozen=True):
+    outcome: Outcome
+
+
+class Noticed(Event, frozen=True):
+    """A fault that needs nothing but to be known."""
+
+    fault: Fault
+    consequence: str = ""
+    # If the process was started again: the cause under which the metrics count that.
+    restart_cause: str = ""
+
+
+class HostChecked(Event, frozen=True):
+    """Ray waits for this. With a fault, the host may not join."""
+
+    fault: Fault | None = None
+
+
+# The API
+
+
+class Request(Event, frozen=True):
+    """Answered by a `Reply` with the same number."""
+
+    number: int
+    route: str
+    message: Any
+
+
+class RequestOver(Event, frozen=True):
+    """The caller has gone, or else the request has been held for long enough and wants its reply now."""
+
+    number: int
+    caller_gone: bool
+
+
+# The voter
+
+
+class VoteStored(Event, frozen=True):
+    error: str = ""
+
+
+class VoterReplied(Event, frozen=True):
+    request: VoterRequest
+    reply: VoterReply
+
+
+class FormerVotersAnswered(Event, frozen=True):
+    # None for each that did not answer.
+    answers: tuple[Sighting | None, ...]
+
+
+class StoreProved(Event, frozen=True):
+    error: str = ""
+
+
+# The member
+
+
+class CallFailed(Struct, frozen=True):
+    text: str
+    # The host is there, and no agent of this cluster listens.
+    refused: bool = False
+    # The agent that answers has another secret, cluster name or format.
+    foreign: bool = False
+
+
+class HeadSought(Event, frozen=True):
+    asked: effects.FindHead
+    result: Sighting | CallFailed
+
+
+class PollEnded(Event, frozen=True):
+    asked: effects.PollHead
+    result: JoinReply | CallFailed
+
+
+class HeadProbed(Event, frozen=True):
+    asked: effects.ProbeHead
+    agent: Probe
+    gcs: Probe
+
+
+class WitnessesAnswered(Event, frozen=True):
+    results: tuple[Sighting | CallFailed, ...]
+
+
+class PeersTold(Event, frozen=True):
+    pass
+
+
+# The head
+
+
+class RivalChecked(Event, frozen=True):
+    request: int
+    answers: bool
+
+
+class CallerRefused(Event, frozen=True):
+    """The server has turned an agent away before it could report."""
+
+    address: str
+    reason: str
+
+
+class MembersProbed(Event, frozen=True):
+    asked: effects.ProbeMembers
+    # Of the agent and of the raylet, by rank.
+    results: dict[int, tuple[Probe, Probe]]
+
+
+class RayletReached(Event, frozen=True):
+    asked: effects.ReachRaylet
+    result: Probe
+
+
+class RayNode(Struct, frozen=True):
+    """A living node in Ray's table."""
+
+    id: str
+    address: str
+    raylet_port: int
+    labels: dict[str, str]
+
+
+class TableSynced(Event, frozen=True):
+    """After an error, what is missing here was not done."""
+
+    asked: effects.SyncTable
+    nodes: tuple[RayNode, ...] | None = None
+    unregistered: tuple[str, ...] = ()
+    alive: tuple[bool, ...] | None = None
+    error: str = ""
+
+
+class SubmittedJob(Struct, frozen=True):
+    id: str
+    # As the Jobs API has it.
+    status: str
+    code: int | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("PENDING", "RUNNING")
+
+
+class JobsListed(Event, frozen=True):
+    # None if the dashboard does not answer.
+    jobs: tuple[SubmittedJob, ...] | None
+
+
+class DemandRead(Event, frozen=True):
+    """Both are empty if Ray does not tell."""
+
+    requests: list[demand.Request]
+    nodes: list[demand.Capacity]
+
+
+class MovementSought(Event, frozen=True):
+    asked: effects.LookForMovement
+    answers: dict[str, NodeStacks]
+    # For each node that gave no answer, the reason.
+    silent: dict[str, str]
+    # Where `SaveStacks` writes.
+    log: str
+
+
+class StoreUsed(Event, frozen=True):
+    asked: effects.UseStore
+    # After `prepare`: where this epoch's GCS keeps its tables.
+    folder: str = ""
+    error: str = ""
+    # With an error: a head of this later epoch has used the store.
+    superseded_by: int = 0
+
+
+# Processes
+
+
+class Child(Struct, frozen=True):
+    # None while it runs; then as in `subprocess`.
+    status: int | None = None
+    argv: tuple[str, ...] = ()
+    # Why it could not be started.
+    error: str = ""
+    sweeping: bool = False
+    # It has exited, but other processes of its group still run.
+    group_lives: bool = False
+    lease_expired: bool = False
+    out_of_memory: bool = False
+    # Once it has failed.
+    log: str | None = None
+    log_tail: tuple[str, ...] = ()
+
+
+class ChildrenChanged(Event, frozen=True):
+    children: Mapping[str, Child]
+    # The signal with which the keeper was asked to stop.
+    stop_signal: int = 0
+    # It came as a launcher sends it when SIGKILL is to follow.
+    kill_follows: bool = False
+
+
+class Swept(Event, frozen=True):
+    name: str
+
+
+class RayEvent(Event, frozen=True):
+    """About the Ray that the keeper's child of this name runs."""
+
+    name: str
+
+
+class RayLaunched(RayEvent, frozen=True):
+    ports: dict[str, int] = {}
+    port_claims: list[str] = []
+    oom_kills: int = 0
+    error: str = ""
+
+
+class RayExit(Struct, frozen=True):
+    fault: Fault
+    # The starter starts that process again in place.
+    restarted: bool = False
+
+
+class RayReported(RayEvent, frozen=True):
+    node_id: str
+    serves: bool
+    # Processes that have ended since the last report, and how many of the starter's that makes in all.
+    exits: tuple[RayExit, ...] = ()
+    exits_seen: int = 0
+    # What is switched off because this Ray lacks something that it needs.
+    limits: str = ""
+
+
+class RayPortClosed(RayEvent, frozen=True):
+    """GCS or the raylet has closed its port, and has not exited."""
+
+    fault: Fault
+
+
+class RayExamined(RayEvent, frozen=True):
+    # Processes that are stopped by a signal, and those that failed their health check.
+    stopped: tuple[str, ...] = ()
+    silent: tuple[str, ...] = ()
+    # Something else that this Ray cannot live with.
+    fault: Fault | None = None
+    seconds: dict[str, float] = {}
+    # This answers `ExamineRay`, and may then have found what made a worker fail.
+    asked: bool = False
+    worker_fault: Fault | None = None
+
+
+class Diagnosed(RayEvent, frozen=True):
+    fault: Fault
+    gcs_answers: bool
+
+
+class GcsAnswered(RayEvent, frozen=True):
+    gcs: effects.Endpoint
+    healthy: bool
+
+
+class DrainAnswered(RayEvent, frozen=True):
+    error: str = ""
+
+
+class CommandLogRead(Event, frozen=True):
+    log: str | None
+    tail: tuple[str, ...]
+
+
+class LogsFlushed(Event, frozen=True):
+    number: int
+
+
+# Checks
+
+
+class ProbesRan(Event, frozen=True):
+    # What is wrong with each, by name; empty where nothing is.
+    problems: dict[str, str]
+    seconds: dict[str, float] = {}
+
+
+class HealthLooked(Event, frozen=True):
+    check: str
+    findings: tuple[HealthFinding, ...]
+
+
+class LookedAgain(Event, frozen=True):
+    number: int
+    # The checks that did not answer in time.
+    unanswered: tuple[str, ...] = ()

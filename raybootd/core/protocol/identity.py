@@ -1,0 +1,78 @@
+"""Who this node is and what it was told to do. Neither changes while an agent lives."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from raybootd.core.protocol.messages import Compatibility
+
+Pairs = tuple[tuple[str, str], ...]
+# "all", or the role for which a set-up line, sidecar or probe is meant.
+Audience = Literal["all", "head", "worker"]
+
+
+class Identity(Struct, frozen=True):
+    hostname: str
+    # Names one life of the keeper. It outlasts agents, and changes with a reboot.
+    incarnation: str
+    # When the keeper started, by the monotonic clock.
+    started: float
+    # None where the head must give one.
+    rank: int | None
+    port: int
+    compatibility: Compatibility
+    first_agent: bool = True
+    # Where the relays to GCS and the dashboard listen, in a cluster with a head store.
+    relay: tuple[str, int, int] | None = None
+    # Without a store: the port on loopback that holds a command's calls until the dashboard is up.
+    # With --tls every node has one, and it is the only way to the dashboard.
+    early_port: int = 0
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    """The settings that bear on decisions, with every default worked out."""
+
+    mode: Literal["run", "serve"]
+    cluster: str
+    voters: int
+    minimum: int
+    maximum: int | None = None
+    # The names of the nodes that are known to have been started, by rank.
+    expected: tuple[str, ...] = ()
+    # How many of them this node can call by itself.
+    peers: int = 0
+    # Under `serve`, where the peers may change: the voters by name, and this node's own entry.
+    voter_names: tuple[str, ...] = ()
+    listed_as: str = ""
+    # Where a peer that names no port listens.
+    usual_port: int = 1280
+    # What `status` compares between nodes.
+    profile: dict[str, str] = {}
+    store: bool = False
+    dedicated_head: bool = False
+    # Another cluster's agent may answer where this one's voters are expected, and that is no error.
+    shares_hosts: bool = False
+    silence_timeout: float = 10.0
+    join_timeout: float = 600.0
+    grace: float = 30.0
+    # The launcher's time from SIGTERM to SIGKILL, where that is known.
+    kill_wait: float | None = None
+    retries: int = 0
+    stall_timeout: float | None = None
+    node_restarts: int | None = None
+    command: tuple[str, ...] = ()
+    on_missing: str | None = None
+    on_event: str | None = None
+    setup: Mapping[Audience, str] = {}
+    sidecars: Mapping[Audience, Pairs] = {}
+    probes: Mapping[Audience, Pairs] = {}
+    health_ignore: tuple[str, ...] = ()
+    # The command lines of raybootd's own sidecars; empty where they are off.
+    log_copier: tuple[str, ...] = ()
+    mlflow_logger: tuple[str, ...] = ()
+
+    @property
+    def crowd(self) -> int:
+        """How many nodes start together, also where the peers name only the first few."""
+        return max(len(self.expected), self.minimum)

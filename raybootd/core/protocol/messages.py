@@ -1,0 +1,357 @@
+"""What agents tell each other and store. Fields may be added, with a default; none may change."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from raybootd.core.protocol.findings import Quarantine
+
+FORMAT = 1
+
+Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+NodeId = Annotated[str, Meta(pattern=r"^([0-9a-f]{56})?\Z")]
+VoterRequestKind = Literal["survey", "vote", "lead"]
+Role = Literal["head", "worker", "spare"]
+ClusterState = Literal["forming", "ready", "degraded", "stopping"]
+Phase = Literal["waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left"]
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Fault(Message, frozen=True):
+    """One thing that broke."""
+
+    node: str
+    process: str
+    text: str
+    # Wall time on the node that saw it: for people, and to tell faults apart. No decision reads it.
+    time: float = 0.0
+    code: int | None = None
+    signal: str | None = None
+    oom: Literal["kernel", "ray"] | None = None
+    blame: Literal["cluster", "command"] = "cluster"
+    # Ray can live without the process, so no running work was lost.
+    minor: bool = False
+    # Seconds between the fault's beginning and its being noticed.
+    lag: float = 0.0
+    log: str | None = None
+    log_tail: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.node}: {self.text}"
+
+
+class Outcome(Message, frozen=True):
+    """How the cluster ended."""
+
+    code: Annotated[int, Meta(ge=0, le=255)]
+    reason: str
+    fault: Fault | None = None
+
+
+# Among voters
+
+
+class Leader(Message, frozen=True):
+    """A head, and where to reach it."""
+
+    epoch: Count
+    rank: Rank
+    name: str
+    incarnation: str
+    address: str
+    port: Port
+    gcs_port: Port = 0
+
+
+class Claim(Message, frozen=True):
+    """A head's right to one attempt at the command."""
+
+    run: str
+    attempt: Count
+    claimant: str
+    epoch: Count
+    outcome: Outcome | None = None
+    # The attempt has ended and left nothing, so the next head need not wait for its lease.
+    over: bool = False
+
+
+class Decisions(Message, frozen=True):
+    """The hosts that operators have drained or removed. Of two, the later epoch and then the higher number counts."""
+
+    epoch: Count = 0
+    number: Count = 0
+    drained: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+
+class VoterRecord(Message, frozen=True):
+    """All that a voter must not forget. With no `head` it is blank: it has never followed one."""
+
+    epoch: Count = 0
+    head: Leader | None = None
+    claim: Claim | None = None
+    decisions: Decisions | None = None
+    # Under `serve`: the voters by name, to whom the head's rank refers; and those before, during a change.
+    voters: tuple[str, ...] = ()
+    former_voters: tuple[str, ...] = ()
+
+
+class VoterRequest(Message, frozen=True):
+    """`survey`: would you vote for me? `vote`: do. `lead`: I am head; record this."""
+
+    kind: VoterRequestKind
+    rank: Rank
+    incarnation: str
+    # In a survey, that of the last head whom the sender knew.
+    epoch: Count = 0
+    lead: Leader | None = None
+    claim: Claim | None = None
+    serving: Count = 0
+    beat: Count = 0
+    # Whom a head that has resigned would have follow it.
+    favourite: Rank | None = None
+    decisions: Decisions | None = None
+    voters: tuple[str, ...] = ()
+
+
+class VoterReply(Message, frozen=True):
+    """A voter's answer to a `VoterRequest`."""
+
+    rank: Rank
+    incarnation: str
+    record: VoterRecord
+    agreed: bool
+    eligible: bool
+    leading: Leader | None = None
+    serving: Count = 0
+    favourite: Rank | None = None
+    # At least this many seconds have passed since this voter last confirmed any head.
+    quiet: float = 0.0
+    # Ray's keys, encrypted, where they come from an earlier secret.
+    sealed: tuple[str, ...] = ()
+
+
+# Between a member and the voters
+
+
+class Find(Message, frozen=True):
+    """Who is head? With `hold`, answer once that is no longer the head of epoch `unless`."""
+
+    hold: bool = False
+    unless: Count = 0
+    # A new voter asks the former ones for the drains and removals too.
+    with_decisions: bool = False
+
+
+class Sighting(Message, frozen=True):
+    name: str
+    incarnation: str
+    rank: Rank | None = None
+    head: Leader | None = None
+    # `raybootd stop` came while there was no head to pass it on.
+    stopping: bool = False
+    # For a change of voters: this node's list, whether it knows that change to be complete, and its last epoch.
+    voters: tuple[str, ...] = ()
+    voters_settled: bool = False
+    epoch: Count = 0
+    listed_as: str = ""
+    decisions: Decisions | None = None
+
+
+# Between a member and the head
+
+
+class Compatibility(Message, frozen=True):
+    """What all nodes of a cluster must have in common."""
+
+    mode: Literal["run", "serve"]
+    voters: Count
+    store: bool
+    ray: str
+    python: str
+    # None under `serve`, and from releases that did not send them.
+    retries: Count | None = None
+    silence_timeout: float | None = None
+    tls: bool = False
+
+
+class Report(Message, frozen=True):
+    """A member's account of itself."""
+
+    hostname: str
+    incarnation: str
+    address: str
+    port: Port
+    compatibility: Compatibility = field(name="terms")
+    rank: Rank | None = None
+    # A head gave this node its rank, so another head may give it another.
+    rank_given: bool = False
+    phase: Phase = "waiting"
+    node_id: NodeId = ""
+    raylet_port: Port = 0
+    metrics_port: Port = 0
+    unready: str = ""
+    restarts: Count = 0
+    drain: bool = False
+    leaving: bool = False
+    fault: Fault | None = None
+    # The last roll call that this node has answered.
+    roll: Count = 0
+    stop_signal: Annotated[int, Meta(ge=0, le=64)] = 0
+    run: str = ""
+    # Seconds spent in each phase of bring-up, once the node has been ready.
+    bring_up: dict[str, float] | None = None
+    # Seconds after its stop signal at which the launcher kills this node.
+    killed_after: float | None = None
+    # Something for `status` to show that does not keep the node from being ready.
+    remark: str = ""
+    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
+    suspicion: Quarantine | None = None
+    quarantine: Quarantine | None = None
+    # Its NVLink domain, and its leaf switch or block.
+    domain: str = ""
+    switch: str = ""
+    # Those that were active when its agent started, such as `8 at 400 Gb/sec`.
+    rdma_ports: str = ""
+    # Under `serve`: its own entry in its peers, and the voters there. The head's list may differ during a change.
+    listed_as: str = ""
+    voters: tuple[str, ...] = ()
+    # Its version, and a digest of its secret and of each setting that is not at its default.
+    profile: dict[str, str] = {}
+    # It still accepts the secret that it had before a reload.
+    has_former_secret: bool = False
+
+
+class Session(Message, frozen=True):
+    """One lifetime of Ray's tables, and where they are now."""
+
+    id: str
+    address: str
+    gcs_port: Port
+    dashboard_port: Port
+
+
+class Assignment(Message, frozen=True):
+    """The head's orders to one member. Its size does not grow with the cluster's."""
+
+    lead: Leader
+    rank: Rank
+    name: str
+    role: Role
+    state: ClusterState
+    session: Session | None = None
+    # This member may start its Ray now.
+    start: bool = False
+    drain: bool = False
+    # This member's node in Ray's table, by its state there.
+    alive: NodeId = ""
+    dead: NodeId = ""
+    run: str = ""
+    # No other head could carry the run on.
+    final: bool = False
+    # Rises when the command has failed. Each member then looks for faults of its own, and reports this number.
+    roll: Count = 0
+    outcome: Outcome | None = None
+    # The order to go into quarantine; or the kind of finding for which too many nodes are out already.
+    quarantine: Quarantine | None = None
+    spared: str = ""
+    # Every node has this member's new secret, so it can forget the old one.
+    secret_settled: bool = False
+
+
+class Join(Message, frozen=True):
+    """A report. The head holds it until the assignment is no longer the one numbered `seen`."""
+
+    report: Report
+    seen: str = ""
+    # The most seconds for which the head may hold it.
+    hold: float = 30.0
+    # By the sender's monotonic clock, so that the head can tell a report that a later one has overtaken.
+    sent: float = 0.0
+    # No head has given this life of the node an assignment yet.
+    first: bool = False
+
+
+class JoinReply(Message, frozen=True):
+    """The answer to a `Join`: an assignment, a refusal, or neither from an agent that is not this member's head."""
+
+    assignment: Assignment | None = field(default=None, name="place")
+    number: str = ""
+    progress: str = ""
+    refusal: str = ""
+    # This agent is neither head nor a voter. If it was head, a change of the peers has ended that.
+    retired: bool = False
+    sealed: tuple[str, ...] = ()
+
+
+# Between the command line and an agent
+
+
+class NodeStatus(Struct, frozen=True):
+    name: str
+    rank: int
+    address: str
+    role: Role
+    state: str
+    restarts: int
+    reason: str = ""
+    # What is not as on the head: `version`, `secret`, or the keys of settings.
+    differs: list[str] = []
+
+
+class Status(Struct, frozen=True):
+    cluster: str
+    state: ClusterState
+    epoch: int
+    head: str | None
+    ray_address: str | None
+    dashboard_url: str | None
+    missing: list[str]
+    nodes: list[NodeStatus]
+    failover_possible: bool
+    summary: str
+    # GCS is up, with the tables of this session.
+    session: str | None = None
+    # A wait for resources that cannot end, and a job in which nothing moves, each as one sentence.
+    waiting: str | None = None
+    stalled: str | None = None
+
+
+class Order(Message, frozen=True):
+    """The arguments of a command."""
+
+    # The caller is not on this agent's host, so its relay is of no use.
+    remote: bool = False
+    # How long `wait` may be held.
+    seconds: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    node: str = ""
+    nodes: Count | None = None
+    # Another agent sends this `stop` to all of its peers, so the receiver need not.
+    passed_on: bool = False
+    # The nodes whose stacks are wanted; all if there are none.
+    names: tuple[str, ...] = ()
+    # Who typed the command, as the caller says.
+    user: Annotated[str, Meta(max_length=256)] = ""
+
+
+class Target(Struct, frozen=True):
+    """An entry of Prometheus's HTTP service discovery."""
+
+    targets: list[str]
+    labels: dict[str, str]
+
+
+class Answer(Message, frozen=True):
+    done: bool
+    text: str = ""
+    fault: Fault | None = None
+    env: dict[str, str] = {}
+    # For `why`: the cluster has been whole again since the fault.
+    recovered: bool = False
+    # For `env` from another host.
+    sealed: tuple[str, ...] = ()

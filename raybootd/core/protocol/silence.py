@@ -1,0 +1,68 @@
+"""Telling a dead host from a slow one. Failed probes are counted, so a paused observer blames no one."""
+
+import enum
+from dataclasses import dataclass
+
+from raybootd.core.protocol.messages import Fault
+
+PROBE_PERIOD = 0.5
+# TCP keepalive breaks a held poll only after the other host has been silent for at least this long.
+KEEPALIVE_SILENCE = 1.0
+# A process that accepts connections and answers nothing for this long is frozen, not busy.
+FROZEN_AFTER = 55.0
+# A head that finds most others silent at once may be the one that is cut off, and waits this many timeouts.
+SELF_SUSPICION = 3
+
+
+class Probe(enum.Enum):
+    ANSWERED = "answered"
+    # The handshake completed, and the process said nothing.
+    ACCEPTS_BUT_NO_REPLY = "accepts but no reply"
+    REFUSED = "refused"
+    SILENT = "silent"
+    # This host could not send the probe, for want of descriptors or memory. That says nothing of the other.
+    NOT_SENT = "not sent"
+
+
+@dataclass
+class HeadWatch:
+    """Decides, from probes of the head's agent and GCS, that the head is gone."""
+
+    timeout: float
+    # Replacing a head without a store costs all running work, so a host that may return gets longer.
+    patience: int
+    silent: float = 0.0
+    refused: float = 0.0
+    frozen: float = 0.0
+
+    def heard(self) -> None:
+        self.silent = self.refused = self.frozen = 0.0
+
+    def probed(self, agent: Probe, gcs: Probe) -> None:
+        if Probe.NOT_SENT in (agent, gcs):
+            return
+        if Probe.ANSWERED in (agent, gcs):
+            self.heard()
+        elif Probe.ACCEPTS_BUT_NO_REPLY in (agent, gcs):
+            self.silent = self.refused = 0.0
+            self.frozen += PROBE_PERIOD
+        elif Probe.REFUSED in (agent, gcs):
+            self.silent = 0.0
+            self.refused += PROBE_PERIOD
+        else:
+            self.silent += PROBE_PERIOD
+
+    @property
+    def verdict(self) -> str:
+        """Why the head counts as gone; empty while it does not."""
+        if self.silent >= self.timeout * self.patience:
+            return "the head's host stopped answering"
+        if self.refused >= self.timeout:
+            return "the head's agent and GCS are gone"
+        if self.frozen >= max(FROZEN_AFTER, self.timeout):
+            return "the head's agent and GCS are frozen"
+        return ""
+
+    def fault(self, head: str) -> Fault:
+        lag = max(self.silent, self.refused, self.frozen)
+        return Fault(head, "host" if self.silent else "agent", self.verdict, lag=lag)

@@ -1,0 +1,1 @@
+"""Which Rays should run on this node, and one Ray's life."""

@@ -1,0 +1,371 @@
+"""Keeping one Ray the way it is wanted: started, restarted with backoff, drained or stopped."""
+
+import enum
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from raybootd.core.hostlist import join_port
+from raybootd.core.processes.supervisor import Stage, Supervisor, restart_cause
+from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.effects import Endpoint
+from raybootd.core.protocol.messages import Fault, Phase
+from raybootd.core.protocol.ray_names import GCS, OPTIONAL, RAYLET, Kind, spoken
+from raybootd.core.protocol.silence import FROZEN_AFTER
+from raybootd.core.saved import RayLaunch
+from raybootd.core.state import RayState, State
+from raybootd.core.units import show_duration
+
+EXAM_PERIOD = 5.0
+# How long `ray start` may take. It doubles with each start that ran out of time, for slow network file systems.
+START_LIMIT = 120.0
+LONGEST_START_LIMIT = 960.0
+# A raylet that is going tells Ray first. Its exit says more than the table does, so it gets a moment.
+EXIT_WAIT = 0.7
+RETRY = 1.0
+# How Ray's processes end when they lose GCS, or hear from it that they are dead.
+_FOLLOW_ON_SIGNALS = (None, "SIGABRT")
+
+
+class Want(NamedTuple):
+    kind: Kind
+    # A Ray that was started for another key is stopped.
+    key: str
+    rank: int
+    # The session that a worker joins, or that a bare head opens in the store. A plain head makes a new one.
+    session: str = ""
+    # GCS, for a worker.
+    gcs: Endpoint | None = None
+    # A bare head's first epoch, which names its copy of the store.
+    epoch: int = 0
+    may_start: bool = True
+    drain: bool = False
+    no_tasks: bool = False
+
+
+class Step(enum.Enum):
+    """In the order in which they follow each other."""
+
+    IDLE = enum.auto()
+    # A worker waits for GCS to answer, and a bare head for its copy of the store.
+    PREPARING = enum.auto()
+    SPAWNING = enum.auto()
+    LAUNCHING = enum.auto()
+    RUNNING = enum.auto()
+    DIAGNOSING = enum.auto()
+    STOPPING = enum.auto()
+    COPYING_LOGS = enum.auto()
+
+
+class RaySlot:
+    def __init__(self, state: State, supervisor: Supervisor, name: str, launch: RayLaunch | None) -> None:
+        self._state, self._supervisor, self.name = state, supervisor, name
+        self.launch = launch
+        self.status = RayState()
+        # Starts in a row after which the raylet never came up.
+        self.failed_starts = 0
+        self._step = Step.IDLE
+        self._want: Want | None = None
+        self._store_folder = ""
+        self._warmed = False
+        self._start_limit = START_LIMIT
+        self._started = state.now
+        self._flush = 0
+        # Seconds for which each process has been found frozen, counted in exams.
+        self._frozen: dict[str, float] = {}
+        self._dead_since: float | None = None
+        # None while a drain is being asked for.
+        self._drain_at: float | None = 0.0
+        self._drain_error = ""
+        if launch:
+            # Without ports, the last agent ended before `ray start` had its arguments.
+            runs = launch.ports and not launch.stopping and name in supervisor.children
+            self._step = Step.RUNNING if runs else Step.STOPPING
+            if runs:
+                state.do(effects.WatchRay(name, launch))
+
+    @property
+    def healthy(self) -> bool:
+        return self._step is Step.RUNNING or self._step is Step.DIAGNOSING
+
+    @property
+    def diagnosing(self) -> bool:
+        return self._step is Step.DIAGNOSING
+
+    @property
+    def ailing(self) -> bool:
+        """The last exam found a process that Ray needs and that did not answer."""
+        return self.healthy and any(process not in OPTIONAL for process in self._frozen)
+
+    def decide(self, want: Want | None, keep_warm: bool) -> None:
+        """With `keep_warm`, an idle slot has Ray imported, so that it starts the moment that it is wanted."""
+        before = None
+        while before is not self._step:
+            before, launch = self._step, self.launch
+            if before is Step.IDLE:
+                self._idle(want, keep_warm)
+            elif before is Step.PREPARING or before is Step.SPAWNING:
+                if want != self._want:
+                    self._step = Step.IDLE
+                elif before is Step.SPAWNING:
+                    self._spawn()
+            elif before is Step.RUNNING and launch:
+                if want is None or want.key != launch.key or (launch.drained and not want.drain):
+                    self._step = Step.STOPPING
+                else:
+                    self._want = want
+                    self._supervise(want, launch)
+            elif before is Step.STOPPING:
+                self._stop()
+            elif before is Step.COPYING_LOGS and self._state.logs_flushed >= self._flush:
+                self._step = Step.IDLE
+        self.status = self._status(want)
+
+    def _status(self, want: Want | None) -> RayState:
+        launch = self.launch
+        if launch and self.healthy and launch.node_id and not launch.drained:
+            ports = launch.ports["--node-manager-port"], launch.ports["--metrics-export-port"]
+            return RayState("draining" if launch.draining else "up", launch.node_id, *ports)
+        phase: Phase = "waiting"
+        if want and want.drain:
+            phase = "drained"
+        elif launch and self._step is not Step.STOPPING:
+            phase = "starting"
+        elif launch or not self._supervisor.is_due(self.name):
+            phase = "restarting"
+        return RayState(phase)
+
+    # Starting
+
+    def _idle(self, want: Want | None, keep_warm: bool) -> None:
+        state = self._state
+        if want and want.may_start and not want.drain and self._supervisor.is_due(self.name):
+            self._step, self._want, self._store_folder = Step.PREPARING, want, ""
+            if want.gcs:
+                state.do(effects.AwaitGcs(self.name, want.gcs))
+            elif want.kind == "bare head":
+                self._supervisor.began(self.name)
+                state.do(effects.UseStore("prepare", want.session, want.epoch))
+            else:
+                self._step = Step.SPAWNING
+        # A spare has no other host's GCS to reach, and nor has a worker that has become head.
+        if self.name == "ray" and not (want and want.gcs):
+            state.set_unready("gcs", "")
+        if keep_warm and not self._warmed:
+            self._warmed = True
+            self._supervisor.start(effects.Spawn(self.name, "ray"))
+
+    def gcs_answered(self, event: events.GcsAnswered) -> None:
+        if self._step is not Step.PREPARING or not self._want or self._want.gcs != event.gcs:
+            return
+        assignment = self._state.saved.assignment
+        session = assignment and assignment.session
+        where = join_port(session.address, session.gcs_port) if session else "the head"
+        blocked = f"cannot reach GCS at {where}; if a firewall is between, open that port"
+        self._state.set_unready("gcs", "" if event.healthy else blocked)
+        self._step = Step.SPAWNING if event.healthy else Step.IDLE
+
+    def store_prepared(self, used: events.StoreUsed) -> None:
+        if self._step is not Step.PREPARING or not self._want or self._want.epoch != used.asked.epoch:
+            return
+        if used.superseded_by:
+            self._step = Step.IDLE
+        elif used.error:
+            self._cannot_start(used.error)
+        else:
+            self._step, self._store_folder = Step.SPAWNING, used.folder
+
+    def _spawn(self) -> None:
+        state, supervisor, want = self._state, self._supervisor, self._want
+        assert want
+        supervisor.start(effects.Spawn(self.name, "ray"))
+        stage = supervisor.stage(self.name)
+        if stage is Stage.ENDED:
+            supervisor.began(self.name)
+            fault = supervisor.exit_fault(self.name, "ray start", "`ray start`")
+            self._restart(replace(fault, text=fault.text + "".join(f": {x}" for x in fault.log_tail[-1:])))
+        elif stage is Stage.RUNNING:
+            state.reached("waiting for the head")
+            supervisor.began(self.name)
+            session = want.session or f"{int(state.draw() * 2**32):08x}{int(state.now * 1000) % 2**32:08x}"
+            self.launch, self._started = RayLaunch(want.key, want.kind, session, {}, [], 0), state.now
+            self._step = Step.LAUNCHING
+            state.do(
+                effects.StartRay(self.name, want.kind, want.rank, want.gcs, self._store_folder, want.no_tasks)
+            )
+
+    def launched(self, event: events.RayLaunched) -> None:
+        launch = self.launch
+        assert launch
+        if event.error:
+            self._cannot_start(event.error)
+            return
+        launch.ports, launch.port_claims, launch.oom_kills = event.ports, event.port_claims, event.oom_kills
+        self._step = Step.RUNNING
+        self._state.do(effects.WatchRay(self.name, launch))
+
+    def _cannot_start(self, cause: str) -> None:
+        self._restart(Fault(self._state.name, "ray start", f"Ray cannot start: {cause}"))
+
+    # Running
+
+    def _supervise(self, want: Want, launch: RayLaunch) -> None:
+        state = self._state
+        if launch.drained:
+            return
+        if launch.node_id and state.saved.assignment and state.saved.assignment.dead == launch.node_id:
+            self._declared_dead(launch)
+        elif want.drain and not launch.draining:
+            self._drain(want, launch)
+        if not launch.serves and self.healthy and state.passed(self._started + self._start_limit):
+            self._ran_out_of_time(launch)
+
+    def _ran_out_of_time(self, launch: RayLaunch) -> None:
+        state, limit = self._state, show_duration(self._start_limit)
+        if launch.node_id:
+            launch.serves = True
+            text = f"the dashboard or its agent has not started within {limit}"
+            state.note(Fault(state.name, "dashboard", text, minor=True), "going on without it")
+        else:
+            self._start_limit = min(2 * self._start_limit, LONGEST_START_LIMIT)
+            text = f"Ray did not become ready within {limit}"
+            self._found(Fault(state.name, "ray start", text, lag=state.now - self._started))
+
+    def _declared_dead(self, launch: RayLaunch) -> None:
+        state = self._state
+        self._dead_since = self._dead_since or state.now
+        cut_off = state.now < state.ignore_ray_faults_until
+        if launch.draining or cut_off or state.passed(self._dead_since + EXIT_WAIT):
+            unexplained = Fault(state.name, RAYLET, "Ray declared this node dead")
+            self._found(self._froze(RAYLET) if RAYLET in self._frozen else unexplained)
+
+    def reported(self, event: events.RayReported) -> None:
+        state, launch = self._state, self.launch
+        if launch is None or not self.healthy:
+            return
+        launch.node_id, launch.serves = event.node_id or launch.node_id, event.serves or launch.serves
+        # An exit that ends this Ray stays unseen, so that the next agent sees it if this one dies first.
+        if all(exit.restarted for exit in event.exits):
+            launch.exits_seen = event.exits_seen
+        if event.limits not in ("", state.ray_limits):
+            state.ray_limits = event.limits
+            state.say(f"{state.name}: {event.limits}", "warning")
+        if launch.node_id:
+            self.failed_starts = 0
+        for exit in event.exits:
+            fault = exit.fault
+            if self._frozen.get(fault.process, 0) >= FROZEN_AFTER:
+                fault = replace(self._froze(fault.process), log=fault.log, log_tail=fault.log_tail)
+            if exit.restarted:
+                state.note(fault, "starting it again")
+                state.count_restart(fault.process, restart_cause(fault))
+            else:
+                self._found(fault)
+
+    def port_closed(self, event: events.RayPortClosed) -> None:
+        if self.healthy and self._mended_in_place(event.fault.process):
+            self._state.do(effects.KillRayProcess(self.name, event.fault.process))
+        else:
+            self._found(event.fault)
+
+    def examined(self, exam: events.RayExamined) -> None:
+        """For a roll call there is no time to be patient, so a stopped process counts at once."""
+        if not self.healthy:
+            return
+        self._state.probe_seconds |= exam.seconds
+        period = 0.0 if exam.asked else EXAM_PERIOD
+        self._frozen = {name: self._frozen.get(name, 0.0) + period for name in exam.stopped + exam.silent}
+        for name in sorted(self._frozen, key=lambda name: name != GCS):
+            overdue = self._frozen[name] >= FROZEN_AFTER
+            if overdue and self._mended_in_place(name):
+                self._state.do(effects.KillRayProcess(self.name, name))
+            elif overdue or (exam.asked and name in exam.stopped and name not in OPTIONAL):
+                self._found(self._froze(name))
+        if exam.fault:
+            self._found(exam.fault)
+
+    def _mended_in_place(self, process: str) -> bool:
+        return process in OPTIONAL or (
+            process == GCS and bool(self.launch and self.launch.kind == "bare head")
+        )
+
+    def _froze(self, process: str) -> Fault:
+        lag = self._frozen.pop(process) or EXAM_PERIOD
+        return Fault(
+            self._state.name, process, f"{spoken(process)} froze", minor=process in OPTIONAL, lag=lag
+        )
+
+    # Draining
+
+    def _drain(self, want: Want, launch: RayLaunch) -> None:
+        state = self._state
+        if not launch.node_id:
+            if launch.kind == "worker":
+                self._step = Step.STOPPING
+        elif self._drain_at is not None and state.passed(self._drain_at):
+            self._drain_at = None
+            gcs = want.gcs or (state.saved.address, launch.ports["--port"])
+            state.do(
+                effects.DrainRay(self.name, gcs, launch.node_id, state.wall + state.grace(state.killed_after))
+            )
+
+    def drain_answered(self, event: events.DrainAnswered) -> None:
+        if self._drain_at is not None or self.launch is None:
+            return
+        self._drain_at = self._state.now + RETRY
+        self.launch.draining = not event.error
+        if event.error and event.error != self._drain_error:
+            self._state.say(f"{self._state.name} cannot drain yet: {event.error}", "warning")
+        self._drain_error = event.error
+
+    # Failing and stopping
+
+    def _found(self, fault: Fault) -> None:
+        """This Ray cannot go on. Only the first such fault counts."""
+        launch = self.launch
+        if launch is None or self._step is not Step.RUNNING:
+            return
+        if launch.draining and fault.process == RAYLET:
+            # Draining the head stops only its raylet: the other nodes still need its GCS.
+            launch.drained = True
+            if launch.kind == "worker":
+                self._step = Step.STOPPING
+            return
+        gcs = self._want and self._want.gcs
+        may_follow_from_gcs = fault.signal in _FOLLOW_ON_SIGNALS and not fault.lag
+        cut_off = self._state.now < self._state.ignore_ray_faults_until
+        if gcs and may_follow_from_gcs and cut_off:
+            self._lost_gcs()
+        else:
+            self._step = Step.DIAGNOSING
+            node_id = self.launch.node_id if self.launch else ""
+            self._state.do(effects.Diagnose(self.name, fault, gcs if may_follow_from_gcs else None, node_id))
+
+    def diagnosed(self, event: events.Diagnosed) -> None:
+        if event.gcs_answers:
+            self._restart(event.fault)
+        else:
+            self._lost_gcs()
+
+    def _lost_gcs(self) -> None:
+        """No fault of this node's: the head knows the cause already, or is the cause."""
+        self._state.say(f"{self._state.name} lost touch with GCS, and starts Ray again")
+        self._state.count_restart(RAYLET, "cut off", whole_node=True)
+        self._step = Step.STOPPING
+
+    def _restart(self, fault: Fault) -> None:
+        state = self._state
+        self.failed_starts += not (self.launch and self.launch.node_id)
+        if last := self._supervisor.failed(self.name, fault, state.config.node_restarts, is_ray=True):
+            state.fail(last, leave=state.config.mode == "serve")
+        self._step = Step.STOPPING
+
+    def _stop(self) -> None:
+        if self.launch:
+            self.launch.stopping = True
+        # Leftovers may hold GPUs and ports, so nothing starts until the sweep is over.
+        if not self._supervisor.stop(self.name, gpus=bool(self.launch and self.launch.kind != "bare head")):
+            return
+        self.launch, self._warmed, self._frozen, self._dead_since, self._drain_at = None, False, {}, None, 0.0
+        self._flush = 0 if self._state.saved.outcome else self._state.flush_logs()
+        self._step = Step.COPYING_LOGS
