@@ -6,9 +6,10 @@ import subprocess
 from tests.conftest import lacking, need
 from tests.hosts import ROOT
 
-# Every release's commit. A line here adds it to all the tests in tests/cluster/test_releases.py.
+# Every release's commit. What any of them stored must open, and a cluster of the last must upgrade while it runs.
 RELEASES = [
     "8e0f9bf",
+    "0953089",
 ]
 
 

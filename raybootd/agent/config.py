@@ -32,6 +32,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int |
         usual_port=plan.ports[0],
         profile=_profile(s),
         store=bool(s.head_store),
+        kept_unencrypted=plan.kept_unencrypted,
         dedicated_head=s.dedicated_head,
         shares_hosts=not plan.peers or (not s.port and port != DEFAULT_PORT and not plan.peers[0].port),
         silence_timeout=s.silence_timeout,

@@ -37,7 +37,6 @@ class KeeperLink:
         self.stop_signal, self.kill_follows = 0, False
         # Set when any of the last three has changed.
         self.changed = asyncio.Event()
-        self._ops = hello.get("ops", link.FIRST_OPS)
         self._reader, self._writer = reader, writer
 
     @classmethod
@@ -67,14 +66,12 @@ class KeeperLink:
     def _update(self, line: bytes) -> None:
         state = json.loads(line)
         self.children = msgspec.convert(state["children"], dict[str, KeptChild])
-        self.stop_signal, self.kill_follows = state["stop_signal"], state.get("kill_follows", False)
+        self.stop_signal, self.kill_follows = state["stop_signal"], state["kill_follows"]
         self.changed.set()
 
     def tell(self, op: str, **arguments: object) -> None:
-        """An op that this keeper is too old to know is left unsaid."""
-        if op in self._ops:
-            # Through json, not msgspec: arguments and variables may hold bytes that are not UTF-8.
-            self._writer.write(json.dumps({"op": op, **msgspec.to_builtins(arguments)}).encode() + b"\n")
+        # Through json, not msgspec: arguments and variables may hold bytes that are not UTF-8.
+        self._writer.write(json.dumps({"op": op, **msgspec.to_builtins(arguments)}).encode() + b"\n")
 
     def remember(self, **fields: object) -> None:
         """Each is a field of `Inheritance`, under its stored name."""

@@ -31,7 +31,7 @@ from raybootd.core.protocol.identity import Identity
 from raybootd.errors import UNAVAILABLE, RaybootdError
 from raybootd.host import folders, gpus
 from raybootd.net import relay
-from raybootd.rayctl import environment, handoff
+from raybootd.rayctl import environment
 from raybootd.rayctl.subject import topology
 
 
@@ -74,9 +74,7 @@ async def _start(keeper: KeeperLink) -> None:
     temp = Path(inherited.temp or folders.temp_folder(keeper.folder, os.environ))
     places = folders.NodeFolders(keeper.folder, keeper.folder / "logs" / inherited.life.incarnation, temp)
     listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports, inherited.early_port)
-    state = saved.for_the_core(inherited)
     keeper.remember(
-        voters=state.voters,
         plan=plan,
         rank=rank,
         port=listeners.port,
@@ -96,18 +94,19 @@ async def _start(keeper: KeeperLink) -> None:
         listeners.relay_ports and (relay.HOST, *listeners.relay_ports),
         listeners.early_port,
     )
-    for name, launch in (("ray", state.ray), ("ray-head", state.head_ray)):
-        # The first release did not save these. Without its id, this node would report its raylet gone.
-        if launch and not launch.node_id and (progress := handoff.read_progress(keeper.folder / name)):
-            launch.node_id, launch.serves = progress.node_id, progress.serves
 
     runtime = Runtime(
-        plan, me, config.for_the_core(plan, me.hostname, me.port, keeper.folder, rank), state, places, keeper
+        plan,
+        me,
+        config.for_the_core(plan, me.hostname, me.port, keeper.folder, rank),
+        saved.for_the_core(inherited),
+        places,
+        keeper,
     )
     context = runtime.context
     routes, voter, logs = (
         Routes(context, saved.in_force(inherited, plan)),
-        Voter(context, state.vote),
+        Voter(context, inherited.vote),
         Logs(context),
     )
     keys = KeyKeeper(context, routes.server)
@@ -127,11 +126,12 @@ async def _start(keeper: KeeperLink) -> None:
 
     async def connect() -> None:
         await keys.load(inherited.keys, reloads=reload_note is not None)
+        await startup.do_as_the_running_cluster()
         context.start(startup.keep_folders(keys.keep_files))
         context.start(logs.keep_within_bounds())
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
-        found = None if state.set_up or state.failure else await gpus.survey()
+        found = None if inherited.set_up or inherited.failure else await gpus.survey()
         kept, rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
         routes.open_to_agents()
         context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports))

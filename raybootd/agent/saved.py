@@ -43,7 +43,7 @@ class Inheritance(Saved, kw_only=True):
     early_port: int = 0
     temp: str = ""
     keys: Keys | None = None
-    # The last agent asked to be replaced because it had learned its rank. That is no reload.
+    # The last agent asked to be replaced, having learned its rank or to do without TLS. That is no reload.
     starts_over: bool = False
 
 
@@ -54,25 +54,26 @@ def read(memory: dict[str, Any]) -> Inheritance:
 
 
 def for_the_core(inherited: Inheritance) -> Saved:
-    saved = Saved(**{name: getattr(inherited, name) for name in Saved.__struct_fields__})
-    if saved.assignment and not saved.voters:  # the first release did not save them
-        saved.voters = inherited.plan.voter_names
-    return saved
+    return Saved(**{name: getattr(inherited, name) for name in Saved.__struct_fields__})
 
 
 def in_force(inherited: Inheritance, plan: Plan) -> Settings:
     """As they would be written, without what `--local` has filled in for each node."""
     keys = _RELOADS - _MEMBERSHIP if plan.local_nodes else _RELOADS
-    return replace(inherited.settings, **{key: getattr(plan.settings, key) for key in keys})
+    return replace(inherited.settings, **{key: getattr(plan.settings, key) for key in (*keys, "tls")})
 
 
 def reloaded(inherited: Inheritance) -> tuple[Plan, Say]:
     """The plan from now on, and a line on what happened."""
     running = inherited.plan
     try:
-        fresh = make_plan(running.mode, inherited.flags, os.environ)[0].settings
+        written = make_plan(running.mode, inherited.flags, os.environ)[0]
     except UsageError as error:
         return running, Say(f"reloaded the code, but kept the running settings: {error}", "warning")
+    fresh = written.settings
+    running = replace(running, tls_chosen=written.tls_chosen and fresh.tls == running.settings.tls)
+    if not written.tls_chosen:
+        fresh = replace(fresh, tls=running.settings.tls)
 
     def with_fresh(keys: set[str]) -> Plan:
         return replace(

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 
-from raybootd.agent import identity
+from raybootd.agent import encryption, identity
 from raybootd.agent.context import Context
 from raybootd.agent.saved import Inheritance
 from raybootd.core.protocol.effects import Record, Say
@@ -93,6 +93,22 @@ class Startup:
                 if turn % TOUCH_EVERY == 0:
                     await context.disk.run(folders.touch_all, context.folders.temp, context.folders.state)
 
+    async def do_as_the_running_cluster(self) -> None:
+        """Never returns if this node must start over without TLS."""
+        context, plan = self._context, self._plan
+        may_follow = plan.mode == "serve" and plan.settings.tls and not plan.tls_chosen
+        if not (may_follow and self._me.first_agent):
+            return
+        if await encryption.cluster_runs_without_tls(plan, context.keys.signing, self._me.rank):
+            context.journal.say("the running cluster was started without TLS, so this node does without too")
+            await self._start_over(plan=plan.unencrypted(), early_port=0)
+            await asyncio.Future()
+
+    async def _start_over(self, **changes: object) -> None:
+        await self._context.journal.flush()
+        self._context.keeper.remember(**changes, starts_over=True)
+        self._context.keeper.tell("replace")
+
     # The address and the rank
 
     async def find_place(self, votes: bool) -> None:
@@ -145,9 +161,7 @@ class Startup:
                 context.journal.say(
                     f"{plan.peers[rank]} has turned out to be this host, so its rank is {rank}"
                 )
-                await context.journal.flush()
-                context.keeper.remember(rank=rank, port=0, place=None, starts_over=True)
-                context.keeper.tell("replace")
+                await self._start_over(rank=rank, port=0, place=None)
             if complete or rank is not None:
                 return
             await context.until(lambda snapshot: snapshot.assignment and not joined, RANK_RETRY)

@@ -79,9 +79,7 @@ def exec_(args: Arguments) -> int:
 
 def stop(args: Arguments) -> int:
     cluster = access.find(args.flags)
-    limit = STOP_LIMIT
-    with contextlib.suppress(RaybootdError):  # an agent of the first release has no such route
-        limit += cluster.ask("settings", Settings).grace
+    limit = STOP_LIMIT + cluster.ask("settings", Settings).grace
     answer = cluster.ask("stop", Answer)
     if not answer.done:
         print(f"raybootd: {answer.text}", file=sys.stderr)

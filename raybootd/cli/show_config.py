@@ -59,6 +59,8 @@ def _in_force(args: Arguments, plan: Plan) -> dict[str, object]:
     with contextlib.suppress(RaybootdError):
         if of_service and (cluster := access.running_here(args.flags, plan)):
             running = msgspec.structs.asdict(cluster.ask("settings", Settings))
+            if not plan.tls_chosen:  # `status` says if the cluster runs without
+                del running["tls"]
             return {key: value for key, value in running.items() if value != getattr(plan.settings, key)}
     return {}
 

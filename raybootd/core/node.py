@@ -392,6 +392,7 @@ class Node:
             epoch=record.epoch if record else 0,
             listed_as=state.config.listed_as,
             decisions=record.decisions if record and find.with_decisions else None,
+            sets_no_example=bool(self.life.outcome) or not state.config.kept_unencrypted,
         )
         state.do(Reply(number, sighting))
 

@@ -4,8 +4,7 @@ A keeper outlives upgrades, so every later agent must still speak this. The agen
 `{"op": NAME, ...}`, with the arguments of the keeper's `op_NAME`. The keeper sends its whole
 state after each change, and first of all what earlier agents asked it to remember.
 
-The first message also lists the `ops` that this keeper knows. A keeper that lists none knows only
-FIRST_OPS, and dies of any other op or of any new argument, so an agent must not send it those.
+The first message also lists the `ops` that this keeper knows. It passes over any other, and any new argument.
 """
 
 import contextlib
@@ -15,7 +14,6 @@ import subprocess
 from typing import Any
 
 FORMAT = 1
-FIRST_OPS = ("beat", "serving", "status", "remember", "replace", "finish", "spawn", "signal", "sweep")
 DESCRIPTOR = "RAYBOOTD_KEEPER_FD"
 
 

@@ -1,4 +1,4 @@
-"""Each release works with the present code: in a reload, in a rolling upgrade, and through what it stored."""
+"""A running cluster upgrades from the last release, and what any release stored still opens."""
 
 import signal
 
@@ -8,15 +8,14 @@ from tests.conftest import need_store
 from tests.hosts import NO_DASHBOARD, RAYBOOTD, ROOT, SMALL, restarts, until
 from tests.releases import RELEASES, Installation, unpack
 
-pytestmark = [pytest.mark.parametrize("release", RELEASES), pytest.mark.timeout(600)]
 NAMES = ("node0", "node1", "node2")
 
 
-def test_a_rolling_upgrade_and_its_way_back_cost_no_actor(hosts, release):
-    """Node 2 has a keeper of the present code all along, and the others have the release's."""
+def test_a_rolling_upgrade_and_its_way_back_cost_no_actor(hosts):
+    """The release did not encrypt by default, so the cluster does without until it is stopped."""
     net = hosts(3)
-    old = unpack(release, net.folder / "old")
-    code = [Installation(host, source) for host, source in zip(net, (old, old, ROOT), strict=True)]
+    old = unpack(RELEASES[-1], net.folder / "old")
+    code = [Installation(host, old) for host in net]
     keepers = [
         net.everywhere("serve", *NO_DASHBOARD, hosts=[host], env=code[host.index].env)[0] for host in net
     ]
@@ -43,8 +42,16 @@ def test_a_rolling_upgrade_and_its_way_back_cost_no_actor(hosts, release):
         assert net[0].why()["summary"] == f"node{index}: the raylet was killed by SIGKILL"
         actors.update(net[0].driver("counters.py", "make", f"node{index}"))
 
-    # An old head with new workers, one of them under an old keeper.
+    # An old head with new workers: one was reloaded under its old keeper, and one has started anew.
     reload(1, ROOT)
+    assert "only at a restart" not in keepers[1].err
+    keepers[2].signal(signal.SIGTERM)
+    assert keepers[2].wait() == 0
+    code[2].install(ROOT)
+    keepers[2] = net.everywhere("serve", *NO_DASHBOARD, hosts=[net[2]], env=code[2].env)[0]
+    assert [net.until_ready(asked=index)["tls"] for index in (2, 1)] == [False, False]
+    assert "not encrypted" in net[2].raybootd("status").stdout
+    actors.update(net[0].driver("counters.py", "make", "node2"))
     every_actor_remembers()
     a_killed_raylet_returns(1)
 
@@ -55,7 +62,13 @@ def test_a_rolling_upgrade_and_its_way_back_cost_no_actor(hosts, release):
     a_killed_raylet_returns(2)
     every_actor_remembers()
 
+    net[0].raybootd("stop")
+    assert [keeper.wait() for keeper in keepers] == [0, 0, 0]
+    net.everywhere("serve", *NO_DASHBOARD)
+    assert net.until_ready()["tls"] is True
 
+
+@pytest.mark.parametrize("release", RELEASES)
 def test_what_the_release_stored_opens_whole(hosts, release):
     need_store()
     (host,) = net = hosts(1)

@@ -151,7 +151,7 @@ GUARDS = [
         "a report that was overtaken is ignored",
         14,
         "core/cluster/rendezvous.py",
-        "0 < join.sent < known.reported_at",
+        "join.sent < known.reported_at",
         "False",
     ),
 ]

@@ -168,3 +168,13 @@ def test_a_spare_that_becomes_head_takes_no_running_nodes_seat():
         roster.found_in_ray(report(index, phase="up", node_id=f"id{index}"), silent=0)
     roster.seats.open()
     assert roster.seats.ready == roster.seats.seated == {1, 2}
+
+
+def test_a_host_that_reboots_while_the_voters_change_leaves_no_node_that_never_was():
+    """Ray still has its raylet from before, under the rank that the former peers gave it."""
+    names = ("gpu00", "gpu01", "gpu02")
+    roster = cluster(3, up=[0], voters=names)
+    roster.found_in_ray(report(1, rank=3, incarnation="", phase="up", node_id="from before"), silent=0)
+    member, _ = roster.report(report(1, listed_as="gpu01", voters=names))
+    assert [row.name for row in summary.statuses(roster)] == ["gpu00", "gpu01"]
+    assert roster.unclaimed == {"from before": member}

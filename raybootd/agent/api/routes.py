@@ -51,6 +51,10 @@ _REFUSALS = {
     "cluster": "is refused: it has another cluster name",
     "tls": "is refused: it has no --tls",
 }
+_KEPT = (
+    "traffic between hosts is not encrypted, since the cluster was started so; to encrypt it, "
+    "run `raybootd stop` at a quiet time, and start every host again once all have stopped"
+)
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -210,6 +214,7 @@ class Routes:
         except RaybootdError:
             status = self._own_status()
         encrypts = context.plan.settings.tls
+        status = replace(status, tls=encrypts, tls_remark=_KEPT if context.plan.kept_unencrypted else None)
         if encrypts and order.remote:
             return replace(status, dashboard_url=None)
         if (

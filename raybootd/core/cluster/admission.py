@@ -17,15 +17,15 @@ def mismatch(roster: Roster, report: Report) -> str:
     settings += [
         (_store(theirs), _store(ours), "give the same --head-store"),
         (_tls(theirs), _tls(ours), "give the same"),
+        (_retries(theirs), _retries(ours), "give the same"),
     ]
-    if ours.retries is not None and theirs.retries is not None:
-        settings.append((_retries(theirs), _retries(ours), "give the same"))
     # A Ray that already runs is not affected by an upgrade on disk.
     if not report.node_id:
-        settings += [
-            (f"has Ray {theirs.ray}", f"has Ray {ours.ray}", "install the same version"),
-            (f"has Python {theirs.python}", f"has Python {ours.python}", "install the same version"),
-        ]
+        settings.append((f"has Ray {theirs.ray}", f"has Ray {ours.ray}", "install the same version"))
+        if not (theirs.any_python_patch and theirs.python.split(".")[:2] == ours.python.split(".")[:2]):
+            settings.append(
+                (f"has Python {theirs.python}", f"has Python {ours.python}", "install the same version")
+            )
     node = report.hostname + ("" if report.rank is None else f" (rank {report.rank})")
     for has, head_has, remedy in settings:
         if has != head_has:

@@ -13,9 +13,7 @@ def decide(voter: Voter, roster: Roster, name: str, drained: bool = False, remov
     """With neither `drained` nor `removed`, the host is back in use."""
     assert voter.election.lead
     before = voter.election.record.decisions or Decisions()
-    # A head of an earlier release kept its drains only in the members.
-    drains = {*before.drained, *(roster.lasting_name(m) for m in roster.members.values() if m.drain)}
-    drains -= {*before.removed, name}
+    drains = set(before.drained) - {name}
     removals = set(before.removed) - {name}
     after = Decisions(
         voter.election.lead.epoch,

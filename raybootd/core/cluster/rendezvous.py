@@ -109,7 +109,7 @@ class Rendezvous:
             # A quick reboot is not a duplicate, so the holder of the rank must still answer.
             self._disputed[number] = join
             state.do(CheckRival(number, (rival.report.address, rival.report.port), rival.report.incarnation))
-        elif known and not stranger and 0 < join.sent < known.reported_at:
+        elif known and not stranger and join.sent < known.reported_at:
             # A later report has overtaken it, and its sender waits for the answer to that one.
             state.do(Reply(number, self._reply_to(known)))
             return False

@@ -79,8 +79,7 @@ class Roster:
     def report(self, report: Report) -> tuple[Member, list[Effect]]:
         rank = self.rank_for(report)
         effects: list[Effect] = []
-        if self._stand_ins and report.incarnation:
-            self._clear_stand_ins(report, rank)
+        former_raylet = self._clear_stand_ins(report, rank) if self._stand_ins and report.incarnation else ""
         member = self.members.get(rank)
         if member is None:
             member = self.members[rank] = Member(
@@ -89,6 +88,8 @@ class Roster:
         elif member.report.hostname != report.hostname:
             self._names[member.name] -= 1
             member.name = self._name(report.hostname, rank)
+        if former_raylet not in ("", report.node_id):
+            self.unclaimed[former_raylet] = member
         was_gone, before, member.report = member.gone, member.report, report
         if before.incarnation != report.incarnation:
             # It is back before its silence was noticed.
@@ -113,9 +114,13 @@ class Roster:
         self.update(member)
         return member, effects
 
-    def _clear_stand_ins(self, report: Report, rank: int) -> None:
-        """A raylet's label has the rank with which it started, which a change of the peers may have given to another."""
+    def _clear_stand_ins(self, report: Report, rank: int) -> str:
+        """A raylet's label has the rank with which it started, which a change of the peers may have given to another.
+
+        Returns the id of the raylet that stood for this node under another rank, if one did.
+        """
         own, there = self._stand_ins.pop(report.node_id, None), self.members.get(rank)
+        own = own or self._stand_in_for_earlier_raylet(report)
         if there and there is not own and not there.report.incarnation:
             self._stand_ins.pop(there.report.node_id, None)
             if not there.is_on_host(report.hostname, report.address):
@@ -124,6 +129,15 @@ class Roster:
                 self.found_in_ray(replace(there.report, rank=self.free_rank()), there.silent)
         if own and own.rank != rank and self.members.get(own.rank) is own and not own.report.incarnation:
             self._forget(own, free_rank=False)
+            return own.report.node_id
+        return ""
+
+    def _stand_in_for_earlier_raylet(self, report: Report) -> Member | None:
+        """Where several nodes share a host, and are listed with their ports, a name does not tell whose it was."""
+        if not report.listed_as or ":" in report.listed_as.rpartition("]")[2]:
+            return None
+        ours = (m for m in self._stand_ins.values() if m.is_named(report.hostname, report.address))
+        return next(ours, None)
 
     def _forget_former_rank(self, report: Report, rank: int) -> None:
         """A node whose name resolves late learns its true rank after it was given one."""
@@ -251,6 +265,9 @@ class Roster:
             if name.lower() in (m.name.lower(), m.report.address, str(m.rank), self.lasting_name(m))
         )
         return next(named, None)
+
+    def named(self, name: str, address: str) -> Member | None:
+        return next((m for m in self.members.values() if m.is_named(name, address)), None)
 
     def missing(self) -> list[str]:
         """Hosts that should be here, and have never come or have gone."""

@@ -52,8 +52,7 @@ def _differs(roster: Roster, member: Member) -> list[str]:
     ours, theirs = roster.profile, member.report.profile
     if theirs == ours or member.gone or not member.report.incarnation:
         return []
-    # The first release sent no profile.
-    return sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key)) if theirs else ["version"]
+    return sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
 def _reason(member: Member) -> str:

@@ -142,8 +142,10 @@ class Table:
                 continue
             rank, name = int(label), found.labels.get(NAME_LABEL, found.address)
             member = by_id.get(found.id) or roster.members.get(rank)
-            if member and found.id not in by_id and not member.is_on_host(name, found.address):
-                member, rank = None, roster.free_rank()  # the peers have changed since that raylet started
+            if found.id not in by_id and not (member and member.is_on_host(name, found.address)):
+                # The peers may have changed since that raylet started, and its host have another rank now.
+                rank = roster.free_rank() if member else rank
+                member = roster.named(name, found.address) if roster.limits.voters else None
             if member is None:
                 in_ray = {"phase": "up", "node_id": found.id, "raylet_port": found.raylet_port}
                 report = Report(name, "", found.address, 0, roster.compatibility, rank, **in_ray)  # type: ignore[arg-type]

@@ -50,6 +50,8 @@ class Config(Struct, frozen=True, kw_only=True):
     # What `status` compares between nodes.
     profile: dict[str, str] = {}
     store: bool = False
+    # It would encrypt, but belongs to a cluster that was started without.
+    kept_unencrypted: bool = False
     dedicated_head: bool = False
     # Another cluster's agent may answer where this one's voters are expected, and that is no error.
     shares_hosts: bool = False

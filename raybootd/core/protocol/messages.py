@@ -161,6 +161,8 @@ class Sighting(Message, frozen=True):
     epoch: Count = 0
     listed_as: str = ""
     decisions: Decisions | None = None
+    # If this node has no TLS, that is no reason for another to do without: it was given --no-tls, or is stopping.
+    sets_no_example: bool = False
 
 
 # Between a member and the head
@@ -174,10 +176,12 @@ class Compatibility(Message, frozen=True):
     store: bool
     ray: str
     python: str
-    # None under `serve`, and from releases that did not send them.
+    # None under `serve`.
     retries: Count | None = None
     silence_timeout: float | None = None
     tls: bool = False
+    # Its Ray takes a head whose Python differs only in the last number.
+    any_python_patch: bool = False
 
 
 class Report(Message, frozen=True):
@@ -320,6 +324,9 @@ class Status(Struct, frozen=True):
     # A wait for resources that cannot end, and a job in which nothing moves, each as one sentence.
     waiting: str | None = None
     stalled: str | None = None
+    # Whether what crosses between hosts is encrypted; and if not, why that is so though nobody asked for it.
+    tls: bool | None = None
+    tls_remark: str | None = None
 
 
 class Order(Message, frozen=True):

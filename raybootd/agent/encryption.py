@@ -1,0 +1,44 @@
+"""A standing cluster that was started without TLS stays so, also for a node that starts later with the default."""
+
+import asyncio
+import contextlib
+
+from raybootd.config.plan import Plan
+from raybootd.core.hostlist import Peer
+from raybootd.core.protocol.messages import Find, Sighting
+from raybootd.errors import RaybootdError
+from raybootd.net.client import Client
+from raybootd.net.signing import Foreign, Signer
+
+# The node's start waits for this. One that has heard from nobody encrypts, and is told if that keeps it out.
+LIMIT = 1.0
+# Beyond the voters, since the only voter may be the node that asks.
+MORE_ASKED = 2
+
+
+async def cluster_runs_without_tls(plan: Plan, signing_key: str, rank: int | None) -> bool:
+    """Only an answer that is signed with the secret counts, so no stranger can turn encryption off."""
+    signer = Signer(signing_key, plan.cluster)
+    encrypted, plain = Client(signer, encrypts=True), Client(signer)
+
+    async def ask(peer: Peer) -> bool | None:
+        call = peer.host, peer.port or plan.ports[0], "/v1/find", Find(), Sighting, LIMIT
+        with contextlib.suppress(RaybootdError):
+            try:
+                await encrypted.call(*call)
+            except Foreign:
+                return not (await plain.call(*call)).sets_no_example
+            return False
+        return None
+
+    others = [peer for at, peer in enumerate(plan.peers[: plan.voters + MORE_ASKED]) if at != rank]
+    asked = [asyncio.create_task(ask(peer)) for peer in others]
+    try:
+        for answer in asyncio.as_completed(asked):
+            if (without := await answer) is not None:
+                return without
+        return False
+    finally:
+        for task in asked:
+            task.cancel()
+        await asyncio.gather(encrypted.close(), plain.close())
