@@ -19,6 +19,8 @@ class HealthFinding(Struct, frozen=True, omit_defaults=True):
     check: str = ""
     # Of a `fault`: the work on this node is surely lost already, as after a fatal Xid or with a GPU that is gone.
     fatal: bool = False
+    # The check could not look, or not at everything. So what it does not name may still be wrong.
+    unknown: bool = False
 
     @property
     def kind(self) -> str:
