@@ -54,7 +54,7 @@ class Rpc(NamedTuple):
     async def _send(self, method: str, request: bytes, timeout: float) -> bytes:
         metadata = (("authorization", f"Bearer {self.token}"),) if self.token else ()
         try:
-            async with await _channel(join_port(self.host, self.port)) as channel:
+            async with await open_channel(join_port(self.host, self.port)) as channel:
                 call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
                 reply = await call(request, timeout=timeout, metadata=metadata)
         except grpc.aio.AioRpcError as error:
@@ -173,7 +173,7 @@ class _TlsFiles:
 _TLS_FILES = _TlsFiles()
 
 
-async def _channel(target: str) -> grpc.aio.Channel:
+async def open_channel(target: str) -> grpc.aio.Channel:
     if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
         return grpc.aio.insecure_channel(target, _OPTIONS)
     return grpc.aio.secure_channel(target, await _TLS_FILES.credentials(), _OPTIONS)

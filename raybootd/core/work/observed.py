@@ -6,6 +6,7 @@ from msgspec import Struct
 
 JobState = Literal["pending", "running", "succeeded", "failed", "stopped", "ended"]
 StepSource = Literal["pattern", "train", "tasks"]
+FailureKind = Literal["exception", "crash", "oom", "node"]
 
 
 class Holding(Struct, frozen=True, omit_defaults=True):
@@ -26,7 +27,7 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     text: str
     node_id: str
     # `exception`: its own code raised it. `crash`: its process died. `node`: its node or the way there was lost.
-    kind: Literal["exception", "crash", "oom", "node"]
+    kind: FailureKind
     # Wall time.
     time: float
 
@@ -44,17 +45,30 @@ class ObservedJob(Struct, frozen=True, omit_defaults=True):
     # Who started it, where that is known; and whether that was with `raybootd exec` or `env`.
     user: str = ""
     by_exec: bool = False
-    # The driver. The node's id is empty while there is none.
+    # A Ray Client session, whose driver is a child of the head's client server.
+    client: bool = False
+    # The driver, and for a submitted job without one, its supervisor. The node's id is empty while there is none.
     node_id: str = ""
     address: str = ""
     pid: int = 0
+    # The actor that runs a submitted job's command, on the same node.
+    supervisor_pid: int = 0
+    # Ray's ids of its drivers. A submitted job may have run several, or none.
+    ray_ids: tuple[str, ...] = ()
     # Wall time.
     started: float = 0.0
+    ended: float | None = None
     # By the id of the node. An ended job holds only its detached actors and placement groups.
     holds: dict[str, Holding] = {}
     # A number that rises with each step, the best source that the job has, and the wall time of the last step.
+    # Each reader counts from 0, and misses some of a flood.
     steps: int = 0
     step_source: StepSource | None = None
     stepped: float | None = None
-    # The first failure since its last step.
+    # The wall time up to which its steps are known. On a busy cluster that may be a minute ago.
+    known_until: float | None = None
+    # The first failure since its last step, and the last of all.
     failure: Failure | None = None
+    last_failure: Failure | None = None
+    # Why a submitted job has failed: the exception that ends its log, or else Ray's words.
+    error: str = ""

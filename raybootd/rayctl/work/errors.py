@@ -1,0 +1,55 @@
+"""From Ray's account of a failure to one line, and its kind."""
+
+import re
+from typing import Any
+
+from raybootd.core.work.observed import FailureKind
+from raybootd.rayctl.work import names
+
+LONGEST = 300
+_LONGEST_READ = 20_000
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_EXCEPTION = re.compile(r"(?:[\w<>]+\.)*\w*(?:Error|Exception|Interrupt|Exit)(?:\(\w+\))?(?:: |$)")
+_FRAME = re.compile(r'\s+File ".*", line \d+')
+_KINDS: dict[str, FailureKind] = {
+    "TASK_EXECUTION_EXCEPTION": "exception",
+    "ACTOR_CREATION_FAILED": "exception",
+    "RUNTIME_ENV_SETUP_FAILED": "exception",
+    "WORKER_DIED": "crash",
+    "OUT_OF_MEMORY": "oom",
+    "NODE_DIED": "node",
+    "LOCAL_RAYLET_DIED": "node",
+    "OBJECT_LOST": "node",
+    "OBJECT_FETCH_TIMED_OUT": "node",
+    "ACTOR_UNAVAILABLE": "node",
+}
+
+
+def gist(text: str) -> str:
+    """The exception that ends the last traceback, else the last line that names one, else the first line."""
+    lines = [line for line in _COLOUR.sub("", text[-_LONGEST_READ:]).splitlines() if line.strip()]
+    frames = [index for index, line in enumerate(lines) if _FRAME.match(line)]
+    raised = [line for line in lines[frames[-1] :] if not line[0].isspace()] if frames else []
+    named = [line for line in reversed(lines) if _EXCEPTION.match(line[:LONGEST])]
+    return [*raised, *named, text.strip().partition("\n")[0]][0][:LONGEST]
+
+
+def of_task(error: Any) -> tuple[FailureKind, str] | None:
+    """None for what the job or its end has brought about, such as a task that was cancelled or an actor killed."""
+    kind = error.DESCRIPTOR.fields_by_name["error_type"].enum_type.values_by_number.get(error.error_type)
+    if kind is None or error.error_message.startswith(names.JOB_FINISHED):
+        return None
+    if kind.name == "ACTOR_DIED":
+        return _of_actor(error.actor_died_error)
+    return (_KINDS[kind.name], gist(error.error_message)) if kind.name in _KINDS else None
+
+
+def _of_actor(cause: Any) -> tuple[FailureKind, str] | None:
+    if cause.HasField("creation_task_failure_context"):
+        return "exception", gist(cause.creation_task_failure_context.formatted_exception_string)
+    if cause.HasField("oom_context"):
+        return "oom", gist(cause.oom_context.error_message)
+    died = cause.actor_died_error_context
+    if died.reason not in (died.WORKER_DIED, died.NODE_DIED):
+        return None
+    return "node" if died.reason == died.NODE_DIED else "crash", gist(died.error_message)

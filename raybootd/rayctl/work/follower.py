@@ -1,0 +1,177 @@
+"""Counts the lines of the jobs' output that match the user's pattern: `python -m raybootd.rayctl.work.follower`.
+
+It is a process of its own, so that neither a pattern nor a flood of output can hold up the agent. It reads
+`Orders` from its input and writes `Counts` to its output, one to a line, and ends with its input.
+"""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.work import names
+from raybootd.rayctl.work.connection import Connection
+from raybootd.rayctl.work.output import FED, LONGEST_MESSAGE, Counts, DriverLog, Orders, Setup
+
+PERIOD = 1.0
+RETRY = 2.0
+LONGEST_LINE = 4096
+# CPU seconds that the pattern may take for one line, and for one batch.
+LINE_LIMIT = 0.02
+BATCH_LIMIT = 0.2
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+# A driver repeats its workers' lines with this before them, and those are counted where they come from.
+_FORWARDED = re.compile(r"\([^\n]{0,200}?pid=\d+[^)]{0,100}\) ")
+
+
+class _TooSlow(Exception):
+    pass
+
+
+class Matcher:
+    """Gives up on a line that takes too long, and on the older part of a batch that does."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern, self._ticks = re.compile(pattern), -1
+        signal.signal(signal.SIGVTALRM, self._tick)
+
+    def _tick(self, *_: object) -> None:
+        if self._ticks >= 0:
+            self._ticks += 1
+            if self._ticks > 1:
+                self._ticks = -1
+                raise _TooSlow
+
+    def count(self, lines: list[str], of_driver: bool = False) -> int:
+        found, deadline = 0, time.monotonic() + BATCH_LIMIT
+        signal.setitimer(signal.ITIMER_VIRTUAL, LINE_LIMIT, LINE_LIMIT)
+        for whole in reversed(lines):
+            line = _COLOUR.sub("", whole[:LONGEST_LINE])
+            if not (of_driver and _FORWARDED.match(line)):
+                found += self._matches(line)
+            if time.monotonic() > deadline:
+                break
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        return found
+
+    def _matches(self, line: str) -> bool:
+        try:
+            self._ticks = 0
+            found = self._pattern.search(line)
+            self._ticks = -1
+        except _TooSlow:
+            return False
+        return found is not None
+
+
+class _Lines:
+    """Cuts a stream into lines. A progress bar ends each of its states with a carriage return."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def add(self, chunk: bytes) -> list[str]:
+        *lines, rest = (self._rest + chunk).replace(b"\r", b"\n").split(b"\n")
+        self._rest = rest[:LONGEST_LINE]
+        return [line.decode(errors="replace") for line in lines if line]
+
+
+class Follower:
+    def __init__(self, setup: Setup) -> None:
+        self._gcs, self._matcher = Rpc(*setup.gcs), Matcher(setup.pattern)
+        self._counts: dict[str, tuple[int, float]] = {}
+        self._subscribed = False
+        self._logs: dict[str, asyncio.Task[None]] = {}
+        self._fed = _Lines()
+
+    def _add(self, source: str, count: int) -> None:
+        if count:
+            self._counts[source] = self._counts.get(source, (0, 0.0))[0] + count, time.time()
+
+    async def follow_workers(self) -> None:
+        gcs = Connection(self._gcs)
+        while True:
+            batches = gcs.subscribe(names.LOG_CHANNEL)
+            with contextlib.suppress(RayError):
+                async with contextlib.aclosing(batches):
+                    async for batch in batches:
+                        self._subscribed = True
+                        self._count_workers(batch)
+            self._subscribed = False
+            await asyncio.sleep(RETRY)
+
+    def _count_workers(self, batch: Iterable[Any]) -> None:
+        by_job: dict[str, list[str]] = {}
+        for message in batch:
+            logged = message.log_batch_message
+            lines = by_job.setdefault(logged.job_id, [])
+            lines += (part for line in logged.lines for part in line.split("\r") if part)
+        for job, lines in by_job.items():
+            self._add(job, self._matcher.count(lines) if job else 0)
+
+    async def _follow_driver(self, id: str, log: DriverLog) -> None:
+        """Ray publishes nothing of a submitted job's own output, but its node's dashboard agent serves the file."""
+        gcs, whole, key = Connection(self._gcs), log.whole, names.AGENT_KEY + log.node_id
+        while True:
+            with contextlib.suppress(RayError, KeyError):
+                address, _, port = msgspec.json.decode((await gcs.values(names.AGENTS_NAMESPACE, [key]))[key])
+                # Ray gives at least one line of the past.
+                lines, old = _Lines(), 0 if whole else 1
+                async for reply in Connection(Rpc(address, port, self._gcs.token)).stream(
+                    names.STREAM_LOG,
+                    log_file_name=names.DRIVER_LOG.format(id),
+                    keep_alive=True,
+                    lines=-1 if whole else 1,
+                    interval=PERIOD,
+                ):
+                    whole, found = False, lines.add(reply.data)
+                    # The supervisor's first line repeats the command, in which the pattern may well be found.
+                    new = [line for line in found[old:] if not line.startswith(names.COMMAND_LINE)]
+                    self._add(id, self._matcher.count(new, of_driver=True))
+                    old = 0 if found else old
+            await asyncio.sleep(RETRY)
+
+    def obey(self, orders: Orders) -> None:
+        self._add(FED, self._matcher.count(self._fed.add(orders.output), of_driver=True))
+        if orders.logs is not None:
+            for id in self._logs.keys() - orders.logs.keys():
+                self._logs.pop(id).cancel()
+            for id in orders.logs.keys() - self._logs.keys():
+                self._logs[id] = asyncio.create_task(self._follow_driver(id, orders.logs[id]))
+
+    async def report(self) -> None:
+        while True:
+            await asyncio.sleep(PERIOD)
+            counts, self._counts = Counts(self._counts, time.time() if self._subscribed else None), {}
+            sys.stdout.buffer.write(msgspec.json.encode(counts) + b"\n")
+            sys.stdout.buffer.flush()
+
+
+async def main() -> None:
+    orders = asyncio.StreamReader(LONGEST_MESSAGE)
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(orders), sys.stdin
+    )
+    if not (line := await orders.readline()):
+        return
+    follower = Follower(msgspec.json.decode(line, type=Setup))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(follower.follow_workers()), group.create_task(follower.report())]
+        while (line := await orders.readline()).endswith(b"\n"):
+            follower.obey(msgspec.json.decode(line, type=Orders))
+        for task in tasks:
+            task.cancel()
+
+
+if __name__ == "__main__":
+    os.nice(5)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    asyncio.run(main())

@@ -1,0 +1,94 @@
+"""All that this package uses of Ray beyond its documented interface. Tests hold each against the tested Rays."""
+
+from typing import NamedTuple
+
+
+class Method(NamedTuple):
+    """A gRPC method. Its messages are in work.proto."""
+
+    service: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        return f"/{PACKAGE}.{self.service}/{self.name}"
+
+
+PACKAGE = "ray.rpc"
+GET_JOBS = Method("JobInfoGcsService", "GetAllJobInfo")
+GET_ACTORS = Method("ActorInfoGcsService", "GetAllActorInfo")
+KILL_ACTOR = Method("ActorInfoGcsService", "KillActorViaGcs")
+GET_GROUPS = Method("PlacementGroupInfoGcsService", "GetAllPlacementGroup")
+REMOVE_GROUP = Method("PlacementGroupInfoGcsService", "RemovePlacementGroup")
+GET_TASKS = Method("TaskInfoGcsService", "GetTaskEvents")
+GET_NODES = Method("NodeInfoGcsService", "GetAllNodeInfo")
+KV_KEYS = Method("InternalKVGcsService", "InternalKVKeys")
+KV_GET = Method("InternalKVGcsService", "InternalKVMultiGet")
+KV_PUT = Method("InternalKVGcsService", "InternalKVPut")
+# Of each node's dashboard agent.
+STREAM_LOG = Method("LogService", "StreamLog")
+
+# Ray had one publisher, and later two. Each channel is served by the first of its services that this Ray has.
+SUBSCRIBE, POLL = "GcsSubscriberCommandBatch", "GcsSubscriberPoll"
+LOG_CHANNEL = "RAY_LOG_CHANNEL"
+NODE_CHANNEL = "GCS_NODE_ADDRESS_AND_LIVENESS_CHANNEL"
+PUBLISHERS = {
+    LOG_CHANNEL: ("ObservabilityPubSubService", "InternalPubSubGcsService"),
+    NODE_CHANNEL: ("ControlPlanePubSubGcsService", "InternalPubSubGcsService"),
+}
+# Their source is read for the services, and for the numbers that Ray has changed between releases.
+SERVICES_MODULE = "ray.core.generated.gcs_service_pb2"
+PUBSUB_MODULE = "ray.core.generated.pubsub_pb2"
+
+# The Jobs API.
+JOBS_NAMESPACE = b"job"
+JOB_KEY = "_ray_internal_job_info_"
+SUPERVISOR_NAME = "_ray_internal_job_actor_"
+SUBMISSION_METADATA = "job_submission_id"
+JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+DRIVER_LOG = "job-driver-{}.log"
+COMMAND_LINE = "Running entrypoint for job "
+AGENTS_NAMESPACE = b"dashboard"
+AGENT_KEY = "DASHBOARD_AGENT_ADDR_NODE_ID_PREFIX:"
+
+# Ray's own drivers have a namespace that begins so.
+INTERNAL_NAMESPACE = "_ray_internal_"
+CLIENT_SERVER = "ray.util.client.server"
+# What GCS writes on the tasks of a driver that has ended.
+JOB_FINISHED = "Job finishes"
+
+TRAIN_WORKER = "RayTrainWorker"
+# Each of Ray Train's workers calls this once for each report.
+TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
+# Detached actors that Ray's libraries leave behind for the next job. They hold nobody's work.
+HELPERS = (
+    "_StatsActor",
+    "_StatsSummaryActor",
+    "_MemActor",
+    "_UsageCollectionActor",
+    "_AutoscalingCoordinatorActor",
+    "AutoscalingCoordinator",
+    "AutoscalingRequester",
+    "ActorLocationTracker",
+    "TrainStateActor",
+    "PlacementGroupCleaner",
+)
+# Calls to these classes, and of these methods, go on while a job hangs.
+POLLED_CLASSES = (
+    *HELPERS,
+    TRAIN_WORKER,
+    "TrainController",
+    "SynchronizationActor",
+    "PreemptionWatcher",
+    "DatasetManager",
+    "NodeMonitor",
+    "ServeController",
+    "ProxyActor",
+)
+POLLED_METHODS = ("__ray_ready__", "__ray_terminate__", "ping", "check_health")
+
+# Python names that are patched, as `module:attribute`.
+JOB_CONFIG = "ray.job_config:JobConfig.__init__"
+SUBMIT_JOB = "ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job"
+CONNECT = "ray._private.worker:connect"
+SUPERVISORS_NODE = "ray.dashboard.modules.job.job_manager:get_head_node_id"

@@ -1,0 +1,103 @@
+"""The agent's side of `follower`, the process that looks for the user's pattern in the jobs' output."""
+
+import asyncio
+import contextlib
+import sys
+
+import msgspec
+
+from raybootd.rayctl.rpc import RayError, Rpc
+
+# The source of the lines that the agent has fed. The others are Ray's ids of jobs, and submissions' ids.
+FED = ""
+# While more than this waits for the follower, what is fed is dropped.
+MOST_WAITING = 1 << 20
+LONGEST_MESSAGE = 16 << 20
+
+
+class Setup(msgspec.Struct):
+    gcs: tuple[str, int, str]
+    pattern: str
+
+
+class DriverLog(msgspec.Struct, frozen=True):
+    node_id: str
+    # Whether the lines that it already has are news.
+    whole: bool
+
+
+class Orders(msgspec.Struct, omit_defaults=True):
+    # The submitted jobs whose own output is to be followed.
+    logs: dict[str, DriverLog] | None = None
+    output: bytes = b""
+
+
+class Counts(msgspec.Struct):
+    # By source: the lines that have matched since the last message, and the wall time of the last.
+    lines: dict[str, tuple[int, float]]
+    # None while GCS is not heard.
+    until: float | None
+
+
+class Output:
+    def __init__(self, gcs: Rpc, pattern: str) -> None:
+        self._setup = Setup((gcs.host, gcs.port, gcs.token), pattern)
+        self._orders: asyncio.StreamWriter | None = None
+        self._listening: asyncio.Task[None] | None = None
+        self._logs: dict[str, DriverLog] = {}
+        self._lines: dict[str, tuple[int, float]] = {}
+        # The wall time up to which all lines have been seen.
+        self.until: float | None = None
+
+    async def start(self) -> None:
+        """Also after the follower has died."""
+        if self._listening and not self._listening.done():
+            return
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "raybootd.rayctl.work.follower"),
+                stdin=pipe,
+                stdout=pipe,
+                limit=LONGEST_MESSAGE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise RayError(f"the jobs' output cannot be followed: {error.strerror}") from None
+        self._orders, self._logs = process.stdin, {}
+        self._send(self._setup)
+        self._listening = asyncio.create_task(self._listen(process))
+
+    async def _listen(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout
+        while (line := await process.stdout.readline()).endswith(b"\n"):
+            counts = msgspec.json.decode(line, type=Counts)
+            self.until = counts.until or self.until
+            for source, (count, last) in counts.lines.items():
+                self._lines[source] = self._lines.get(source, (0, 0.0))[0] + count, last
+        await process.wait()
+
+    def _send(self, message: Setup | Orders) -> None:
+        if self._orders and not self._orders.is_closing():
+            # uvloop raises RuntimeError for a pipe that has just closed.
+            with contextlib.suppress(OSError, RuntimeError):
+                self._orders.write(msgspec.json.encode(message) + b"\n")
+
+    def follow(self, logs: dict[str, DriverLog]) -> None:
+        if logs.keys() != self._logs.keys():
+            self._logs = logs
+            self._send(Orders(logs))
+
+    def feed(self, output: bytes) -> None:
+        pipe = self._orders
+        if pipe and not pipe.is_closing() and pipe.transport.get_write_buffer_size() < MOST_WAITING:
+            self._send(Orders(output=output[-MOST_WAITING:]))
+
+    def take(self) -> dict[str, tuple[int, float]]:
+        """As `Counts.lines`, since the last call."""
+        lines, self._lines = self._lines, {}
+        return lines
+
+    def close(self) -> None:
+        if self._orders:
+            self._orders.close()

@@ -1,0 +1,194 @@
+"""GCS's tables of drivers, submitted jobs, actors and placement groups, as plain values."""
+
+import asyncio
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from raybootd.core.work.observed import JobState
+from raybootd.rayctl.work import errors, names, user
+from raybootd.rayctl.work.connection import Connection
+
+LONGEST_COMMAND = 1000
+# CPU seconds for each actor, dead ones too, that GCS passes over.
+SCAN_COST = 2e-7
+_ROWS_A_TURN = 1000
+_REMOVED = 3
+
+
+class Driver(NamedTuple):
+    # Ray's id of the job.
+    id: str
+    alive: bool
+    command: str
+    submission: str
+    internal: bool
+    user: str | None
+    node_id: str
+    address: str
+    pid: int
+    started: float
+    ended: float
+
+
+class Submission(NamedTuple):
+    id: str
+    state: JobState
+    command: str
+    exit_code: int | None
+    error: str
+    user: str | None
+    node_id: str
+    started: float
+    ended: float
+
+    @property
+    def over(self) -> bool:
+        return self.state not in ("pending", "running")
+
+
+class Actor(NamedTuple):
+    id: bytes
+    job: str
+    # Empty while it waits for a place.
+    node_id: str
+    address: str
+    pid: int
+    # Apart from those of a placement group.
+    gpus: float
+    detached: bool
+    name: str
+    kind: str
+    helper: bool
+
+    @property
+    def supervises(self) -> str:
+        """The id of the submitted job that it runs, if it is a supervisor."""
+        return self.name.removeprefix(names.SUPERVISOR_NAME) * self.name.startswith(names.SUPERVISOR_NAME)
+
+
+class Group(NamedTuple):
+    id: bytes
+    job: str
+    detached: bool
+    # The node and the GPUs of each bundle that has a place.
+    bundles: tuple[tuple[str, float], ...]
+
+
+class _JobInfo(msgspec.Struct):
+    status: str
+    entrypoint: str
+    message: str | None = None
+    start_time: int | None = None
+    end_time: int | None = None
+    metadata: dict[str, str] | None = None
+    driver_node_id: str | None = None
+    driver_exit_code: int | None = None
+
+
+def is_set(ray_id: bytes) -> bool:
+    """Ray writes no id as no bytes, or as all ones."""
+    return bool(ray_id.strip(b"\xff"))
+
+
+def own_gpus(entry: Any) -> float:
+    """Of an actor or a task. Those that it has from a placement group are counted there."""
+    return 0.0 if is_set(entry.placement_group_id) else entry.required_resources.get("GPU", 0.0)
+
+
+async def drivers(gcs: Connection) -> list[Driver]:
+    reply = await gcs.call(
+        names.GET_JOBS, skip_submission_job_info_field=True, skip_is_running_tasks_field=True
+    )
+    found = [
+        Driver(
+            job.job_id.hex(),
+            not job.is_dead,
+            job.entrypoint[:LONGEST_COMMAND],
+            job.config.metadata.get(names.SUBMISSION_METADATA, ""),
+            job.config.ray_namespace.startswith(names.INTERNAL_NAMESPACE),
+            job.config.metadata.get(user.METADATA),
+            job.driver_address.node_id.hex(),
+            job.driver_address.ip_address,
+            job.driver_pid,
+            job.start_time / 1000,
+            job.end_time / 1000,
+        )
+        for job in reply.job_info_list
+    ]
+    return sorted(found, key=lambda driver: driver.started)
+
+
+async def submission_ids(gcs: Connection) -> list[str]:
+    reply = await gcs.call(names.KV_KEYS, namespace=names.JOBS_NAMESPACE, prefix=names.JOB_KEY.encode())
+    return [key.decode().removeprefix(names.JOB_KEY) for key in reply.results]
+
+
+async def submissions(gcs: Connection, ids: list[str]) -> dict[str, Submission]:
+    found = {}
+    for key, value in (await gcs.values(names.JOBS_NAMESPACE, [names.JOB_KEY + id for id in ids])).items():
+        try:
+            info = msgspec.json.decode(value, type=_JobInfo)
+        except msgspec.DecodeError:
+            continue  # the Jobs API cannot read it either, so it is no job
+        id = key.removeprefix(names.JOB_KEY)
+        found[id] = Submission(
+            id,
+            cast(JobState, info.status.lower()),
+            info.entrypoint[:LONGEST_COMMAND],
+            info.driver_exit_code,
+            errors.gist(info.message or "") if info.status == "FAILED" else "",
+            (info.metadata or {}).get(user.METADATA),
+            info.driver_node_id or "",
+            (info.start_time or 0) / 1000,
+            (info.end_time or 0) / 1000,
+        )
+    return found
+
+
+async def actors(gcs: Connection) -> list[Actor]:
+    """All that are not dead. The states are asked for in the order in which an actor passes through them."""
+    found = {}
+    for state in ("RESTARTING", "PENDING_CREATION", "ALIVE"):
+        reply = await gcs.call(names.GET_ACTORS, show_dead_jobs=True, filters={"state": state})
+        gcs.cost += SCAN_COST * reply.total
+        for count, row in enumerate(reply.actor_table_data, 1):
+            found[row.actor_id] = _actor(row)
+            if count % _ROWS_A_TURN == 0:
+                await asyncio.sleep(0)
+    return list(found.values())
+
+
+def _actor(row: Any) -> Actor:
+    address, kind = row.address, row.class_name
+    return Actor(
+        row.actor_id,
+        row.job_id.hex(),
+        address.node_id.hex() if is_set(address.worker_id) else "",
+        address.ip_address,
+        row.pid,
+        own_gpus(row),
+        row.is_detached,
+        row.name,
+        kind,
+        kind in names.HELPERS
+        and row.function_descriptor.python_function_descriptor.module_name.startswith("ray."),
+    )
+
+
+async def groups(gcs: Connection) -> list[Group]:
+    reply = await gcs.call(names.GET_GROUPS)
+    return [
+        Group(
+            row.placement_group_id,
+            row.creator_job_id.hex(),
+            row.is_detached,
+            tuple(
+                (bundle.node_id.hex(), bundle.unit_resources.get("GPU", 0.0))
+                for bundle in row.bundles
+                if is_set(bundle.node_id)
+            ),
+        )
+        for row in reply.placement_group_table_data
+        if row.state != _REMOVED
+    ]

@@ -1,0 +1,143 @@
+"""What GCS's task events say: which tasks run, which have finished, and which have failed.
+
+GCS goes through all the events that it keeps for each question, and gives those that finished last first.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from raybootd.core.work.observed import Failure
+from raybootd.rayctl.work import errors, names
+from raybootd.rayctl.work.connection import Connection
+from raybootd.rayctl.work.tables import is_set, own_gpus
+
+# CPU seconds for each event that GCS goes through.
+SCAN_COST = 3e-6
+NEWEST = 100
+MOST_QUESTIONS = 8
+MOST_POLLED_NAMES = 200
+FINISHED, FAILED = 11, 12
+_NO_ACTOR = b"\xff" * 16
+_NOT_ON_A_NODE = ("NIL", "PENDING_ARGS_AVAIL", "PENDING_NODE_ASSIGNMENT", "FINISHED", "FAILED")
+
+
+class Running(NamedTuple):
+    job: str
+    node_id: str
+    gpus: float
+
+
+class Finished(NamedTuple):
+    """Since the last look."""
+
+    tasks: int
+    # Wall time.
+    last: float
+
+
+async def _ask(gcs: Connection, limit: int | None, **filters: object) -> Any:
+    reply = await gcs.call(names.GET_TASKS, limit=limit, filters={"exclude_driver": True, **filters})
+    gcs.cost += SCAN_COST * reply.num_total_stored
+    return reply
+
+
+def _none_of(field: str, values: Iterable[object]) -> list[dict[str, object]]:
+    return [{"predicate": "NOT_EQUAL", field: value} for value in values]
+
+
+async def running(gcs: Connection) -> list[Running]:
+    """Plain tasks. An actor's calls hold nothing that the actor does not."""
+    reply = await _ask(
+        gcs, None, state_filters=_none_of("state", _NOT_ON_A_NODE), actor_filters=[{"actor_id": _NO_ACTOR}]
+    )
+    return [
+        Running(event.job_id.hex(), event.state_updates.node_id.hex(), own_gpus(event.task_info))
+        for event in reply.events_by_task
+        if is_set(event.state_updates.node_id)
+    ]
+
+
+async def failures(gcs: Connection) -> dict[str, list[Failure]]:
+    """The latest of each job, oldest first."""
+    found: dict[str, list[Failure]] = defaultdict(list)
+    had_their_turn: set[bytes] = set()
+    for _ in range(MOST_QUESTIONS):
+        reply = await _ask(
+            gcs,
+            NEWEST * 5,
+            state_filters=[{"state": "FAILED"}],
+            job_filters=_none_of("job_id", had_their_turn),
+        )
+        for event in reply.events_by_task:
+            had_their_turn.add(event.job_id)
+            state = event.state_updates
+            if state.HasField("error_info") and (why := errors.of_task(state.error_info)):
+                node_id = state.node_id.hex() if is_set(state.node_id) else ""
+                found[event.job_id.hex()].append(
+                    Failure(why[1], node_id, why[0], state.state_ts_ns[FAILED] / 1e9)
+                )
+        if not reply.num_truncated:
+            break
+    return {job: sorted(some, key=lambda failure: failure.time) for job, some in found.items()}
+
+
+def _is_polling(task: Any) -> bool:
+    owner, _, method = task.func_or_class_name.rpartition(".")
+    return is_set(task.actor_id) and (
+        owner.rpartition(".")[2] in names.POLLED_CLASSES or method in names.POLLED_METHODS
+    )
+
+
+class Finishes:
+    """Tasks that have finished since the last look. Of a flood only the latest are counted.
+
+    An event is new if the last look did not give it. That needs no clock, and hosts' clocks differ.
+    """
+
+    def __init__(self, only: str | None = None) -> None:
+        """`only` is the name of the tasks to count. Without it, all count but Ray's own polling."""
+        self._only = only
+        self._polling: set[str] = set()
+        # By job: the latest events, and the wall time of the last one.
+        self._seen: dict[bytes, dict[bytes, float]] = defaultdict(dict)
+
+    async def look(self, gcs: Connection, jobs: Collection[str]) -> dict[str, Finished]:
+        """A busy job cannot hide a quiet one: GCS is asked again without it."""
+        events: dict[bytes, dict[bytes, float]] = defaultdict(dict)
+        wanted, had_their_turn = set(map(bytes.fromhex, jobs)), set[bytes]()
+        for _ in range(MOST_QUESTIONS + len(wanted)):
+            reply = await _ask(
+                gcs,
+                NEWEST,
+                state_filters=[{"state": "FINISHED"}],
+                job_filters=_none_of("job_id", had_their_turn),
+                task_name_filters=(
+                    [{"task_name": self._only}] if self._only else _none_of("task_name", self._polling)
+                ),
+            )
+            reached_old = False
+            for event in reply.events_by_task:
+                task, job = event.task_info, event.job_id
+                if not self._only and _is_polling(task):
+                    if len(self._polling) < MOST_POLLED_NAMES:
+                        self._polling.add(task.name)
+                    continue
+                had_their_turn.add(job)
+                reached_old |= event.task_id in self._seen.get(job, ())
+                events[job][event.task_id] = event.state_updates.state_ts_ns[FINISHED] / 1e9
+            if reached_old or not reply.num_truncated or wanted <= had_their_turn:
+                break
+        return self._news(events, wanted)
+
+    def _news(self, events: dict[bytes, dict[bytes, float]], wanted: set[bytes]) -> dict[str, Finished]:
+        counts, last = Counter[bytes](), {}
+        for job, times in events.items():
+            seen = self._seen[job]
+            # A longer answer than the last has older events too, which are no news.
+            oldest = min(seen.values(), default=0.0)
+            if new := [time for task, time in times.items() if task not in seen and time >= oldest]:
+                counts[job], last[job] = len(new), max(new)
+            self._seen[job] = dict(sorted((seen | times).items(), key=lambda item: item[1])[-2 * NEWEST :])
+        self._seen = defaultdict(dict, {job: self._seen[job] for job in wanted | events.keys()})
+        return {job.hex(): Finished(count, last[job]) for job, count in counts.items()}
