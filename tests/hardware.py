@@ -1,5 +1,7 @@
 """Stand-ins for GPUs and for RDMA ports, which tests and benchmarks can break."""
 
+import fcntl
+import os
 import subprocess
 
 from tests.hosts import ROOT
@@ -34,14 +36,29 @@ class FakeGpus:
     def mend(self, how):
         (self.faults / how).unlink()
 
+    def reset(self):
+        """As `nvidia-smi -r`, it is refused while a process has NVML open. Says whether it was done."""
+        folder, count = os.open(self.faults, os.O_RDONLY), self.faults / "resets"
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            count.write_text(str(int(count.read_text()) + 1 if count.exists() else 1))
+            for how in ("reset", "action", "pending"):
+                (self.faults / how).unlink(missing_ok=True)
+        except BlockingIOError:
+            return False
+        finally:
+            os.close(folder)
+        return True
+
 
 class FakePort:
     """A port under `folder`, which plays /sys/class."""
 
-    def __init__(self, folder, device="mlx5_0", active=True):
+    def __init__(self, folder, device="mlx5_0", active=True, layer="InfiniBand", rate=400):
         self.path = folder / "infiniband" / device / "ports" / "1"
         (self.path / "counters").mkdir(parents=True)
-        (self.path / "rate").write_text("400 Gb/sec (4X NDR)\n")
+        (self.path / "rate").write_text(f"{rate} Gb/sec (4X NDR)\n")
+        (self.path / "link_layer").write_text(f"{layer}\n")
         self.set(active, downs=255)
 
     def set(self, active, downs=None):

@@ -24,7 +24,7 @@ from raybootd.host.health import rdma
 from raybootd.host.health.seen_working import SeenWorking
 from raybootd.rayctl import arguments, environment, internals
 from raybootd.rayctl.store import STANDING, Store
-from raybootd.rayctl.subject import subject
+from raybootd.rayctl.subject import gpu_share, subject
 from raybootd.rayctl.surprises import surprises
 
 
@@ -72,29 +72,32 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
 
 
 async def hardware(plan: Plan, rank: int | None) -> list[Finding]:
-    """One look by each of the agent's own checks, and a quarantine that is in force."""
+    """One look by each of the agent's own checks, and a quarantine whose cause has not gone."""
     try:
         node = folders.node_folder(folders.state_root(plan.settings.state_dir, os.environ), plan)
         kept = quarantine.read(node)
-        seen = SeenWorking(node if kept else None)
+        seen = SeenWorking(node, afresh=not kept, share=gpu_share(plan), read_only=True)
         running = health.checks_of(subject(plan, rank, folders.temp_folder(node, os.environ), node, seen))
     except (RaybootdError, OSError):
         return []  # the check of the folders says why
-    found = (
-        [Finding("quarantine", "fault", kept.reason, "mend that, then `raybootd undrain` this node")]
-        if kept
-        else []
-    )
+    found, passed = [], set()
     for check, findings in zip(
         running, await asyncio.gather(*(check.look() for check in running)), strict=True
     ):
         check.close()
+        heeded = [finding for finding in findings if not finding.is_ignored(plan.settings.health_ignore)]
         for finding in findings:
-            counts = finding.severity == "fault" and not finding.is_ignored(plan.settings.health_ignore)
+            counts = finding.severity == "fault" and finding in heeded
             remedy = f"a node would be quarantined for it, unless --health-ignore has {check.name}" * counts
             found.append(Finding(check.name, "fault" if counts else "warning", finding.text, remedy))
         if not findings:
             found.append(Finding(check.name, "ok", "the health check finds nothing"))
+        if not any(finding.severity == "fault" or finding.unknown for finding in heeded):
+            passed.add(check.name)
+    if kept and ("nvidia" if kept.kind.startswith("Xid") else kept.kind) in passed:
+        found.append(Finding("quarantine", "ok", "its cause has gone"))
+    elif kept:
+        found.append(Finding("quarantine", "fault", kept.reason, "the node returns once that is mended"))
     return found
 
 

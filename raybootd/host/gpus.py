@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 QUERY_TIMEOUT = 30.0
-AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+AMD_TOPOLOGY = "class/kfd/kfd/topology/nodes"
+AMD_NODES = Path("/sys", AMD_TOPOLOGY)
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -24,6 +27,10 @@ class Gpu(msgspec.Struct, frozen=True):
     instances: tuple[str, ...] = ()
     # Its NVLink domain, as NVIDIA labels it: `<cluster UUID>.<clique id>`.
     domain: str = ""
+    # The fabric manager has yet to take it in. Until then it has no domain, and CUDA fails with error 802.
+    awaits_fabric: bool = False
+    # In bytes. This also shows processes that a container cannot see.
+    memory_used: int = 0
 
 
 class Gpus(msgspec.Struct, frozen=True):
@@ -71,12 +78,17 @@ def for_amd(environ: Mapping[str, str]) -> dict[str, str]:
     )
 
 
+def amd_nodes(folder: Path | None = None) -> list[dict[str, int]]:
+    """The properties of each AMD GPU, in ROCm's order. The kernel lists the CPUs there too, with no SIMD units."""
+    nodes = []
+    for file in sorted((folder or AMD_NODES).glob("*/properties"), key=lambda file: int(file.parent.name)):
+        with contextlib.suppress(OSError):  # the device cgroup keeps this job from that GPU
+            nodes.append({name: int(value) for name, value in re.findall(r"(\w+) (\d+)", file.read_text())})
+    return [node for node in nodes if node.get("simd_count")]
+
+
 def _amd_gpus() -> Gpus:
-    """The kernel lists the host's CPUs there too, with no SIMD units."""
-    count = 0
-    for file in AMD_NODES.glob("*/properties"):
-        with contextlib.suppress(OSError):  # a GPU that this job may not use
-            count += "simd_count 0" not in file.read_text().splitlines()
+    count = len(amd_nodes())
     return Gpus("amdgpu" * bool(count), tuple(Gpu(index, "", "AMD GPU", ()) for index in range(count)))
 
 
@@ -137,7 +149,11 @@ def _ask_nvml() -> Gpus:
 def _describe(index: int) -> Gpu:
     import pynvml
 
-    handle, pids, instances = pynvml.nvmlDeviceGetHandleByIndex(index), (), []
+    from raybootd.host.health.nvml_watch import awaits_fabric, fabric_of
+
+    handle, pids, instances, used = pynvml.nvmlDeviceGetHandleByIndex(index), (), [], 0
+    with contextlib.suppress(pynvml.NVMLError):  # the first version counts what the driver has reserved
+        used = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2).used
     with contextlib.suppress(pynvml.NVMLError):  # under MIG this needs privileges
         pids = tuple(process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
     with contextlib.suppress(pynvml.NVMLError):
@@ -147,24 +163,18 @@ def _describe(index: int) -> Gpu:
                     pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))
                 )
     uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, model, pids, instances=tuple(instances), domain=_domain(handle))
+    fabric = fabric_of(handle)
+    return Gpu(index, uuid, model, pids, "", tuple(instances), _domain(fabric), awaits_fabric(fabric), used)
 
 
-def _domain(handle: object) -> str:
-    import ctypes
+def _domain(fabric: Any) -> str:
     import uuid
 
     import pynvml
 
-    with contextlib.suppress(pynvml.NVMLError):
-        fabric = pynvml.c_nvmlGpuFabricInfoV_t()
-        pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(fabric))
-        if (
-            fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-            and not fabric.status
-            and any(fabric.clusterUuid)
-        ):
-            return f"{uuid.UUID(bytes=bytes(fabric.clusterUuid))}.{fabric.cliqueId}"
+    has_joined = fabric and fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not fabric.status
+    if has_joined and any(bytes(fabric.clusterUuid)):
+        return f"{uuid.UUID(bytes=bytes(fabric.clusterUuid))}.{fabric.cliqueId}"
     return ""
 
 

@@ -28,6 +28,13 @@ def subject(plan: Plan, rank: int | None, temp: Path, state: Path, seen: SeenWor
     )
 
 
+def gpu_share(plan: Plan) -> str:
+    """Changes when the node is given other GPUs on purpose."""
+    names = ("CUDA", "NVIDIA", "ROCR", "HIP")
+    given = [os.environ.get(f"{name}_VISIBLE_DEVICES") for name in names]
+    return repr([*given, os.environ.get("SLURM_JOB_ID"), plan.settings.gpus])
+
+
 def topology(plan: Plan, gpus: Gpus) -> tuple[str, str]:
     """The node's NVLink domain and its leaf switch or block. A label that the user has given wins."""
     domains = {gpu.domain for gpu in gpus.visible(os.environ)}

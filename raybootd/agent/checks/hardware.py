@@ -2,19 +2,41 @@
 
 import asyncio
 import contextlib
+import os
+import time
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.protocol.effects import LookAgain, StoreQuarantine
 from raybootd.core.protocol.events import HealthLooked, LookedAgain
-from raybootd.host import health, quarantine
+from raybootd.host import gpus, health, quarantine
 from raybootd.host.health import rdma
 from raybootd.host.health.seen_working import SeenWorking
+from raybootd.host.health.subject import GpuAccess
 from raybootd.host.threads import Lane
-from raybootd.rayctl.subject import subject
+from raybootd.rayctl.subject import gpu_share, subject
 
 STORE_RETRY = 5.0
 PORTS_LIMIT = 1.0
+FABRIC_LIMIT = 120.0
+FABRIC_RETRY = 2.0
+# The keeper's name for the child that runs --repair.
+REPAIR = "repair"
+
+
+async def gpus_once_set_up(context: Context) -> gpus.Gpus:
+    """After a boot the NVLink fabric may take a while. If it takes too long, the check finds a fault."""
+    deadline, is_said = time.monotonic() + FABRIC_LIMIT, False
+    while True:
+        found = await gpus.survey()
+        if not any(gpu.awaits_fabric for gpu in found.visible(os.environ)) or time.monotonic() > deadline:
+            return found
+        if not is_said:
+            context.journal.say(f"{context.snapshot.name} waits for the NVLink fabric to be set up")
+            is_said = True
+        await asyncio.sleep(FABRIC_RETRY)
 
 
 async def active_rdma_ports() -> str:
@@ -65,12 +87,13 @@ class Hardware:
     async def start(self) -> None:
         """Returns once every check has looked."""
         context, folders = self._context, self._context.folders
-        # Hardware may have been taken out while the node was down. But a quarantine must not end for that alone.
+        # Cables may have been taken out while the node was down. But a quarantine must not end for that alone.
         afresh = context.me.first_agent and not context.snapshot.report.quarantine
 
         def make_checks() -> list[health.Running]:
-            seen = SeenWorking(folders.state, afresh)
-            return health.checks_of(subject(context.plan, context.me.rank, folders.temp, folders.state, seen))
+            seen = SeenWorking(folders.state, afresh, gpu_share(context.plan))
+            node = subject(context.plan, context.me.rank, folders.temp, folders.state, seen)
+            return health.checks_of(replace(node, gpu_access=self._gpu_access))
 
         checks = await asyncio.to_thread(make_checks)
         self._schedules = [_Schedule(context, check) for check in checks]
@@ -78,6 +101,12 @@ class Hardware:
             context.start(schedule.run())
         for schedule in self._schedules:
             await schedule.first_look.wait()
+
+    def _gpu_access(self) -> GpuAccess:
+        repair = self._context.keeper.children.get(REPAIR)
+        if repair and repair.status is None:
+            return "none"
+        return "glance" if self._context.snapshot.report.quarantine else "listen"
 
     async def _look_again(self, effect: LookAgain) -> LookedAgain:
         looks = {schedule.check.name: schedule.look_again() for schedule in self._schedules}

@@ -1,7 +1,8 @@
 """The hardware checks. Each is one file and one row of the table here, for the agent and for `doctor` alike.
 
 A check has `look()`, which returns what is wrong now and what has happened since its last look. What a
-host does not have, or will not tell, is no finding.
+host does not have is no finding. A fault stands, look after look, for as long as its cause does. A check that
+could not look says so with a finding that is `unknown`.
 """
 
 import asyncio
@@ -47,6 +48,8 @@ class Running:
     def __init__(self, row: Row, check: Check) -> None:
         self.name, self.period, self._row, self._check = row.name, row.period, row, check
         self._lane = Lane(limit=None)
+        # Of the last look that was made. Failing to look again has not mended those.
+        self._fatal: list[HealthFinding] = []
 
     async def look(self) -> tuple[HealthFinding, ...]:
         look = self._check.look
@@ -54,10 +57,12 @@ class Running:
             async with asyncio.timeout(self._row.limit):
                 found = look() if inspect.iscoroutinefunction(look) else await self._lane.run(look)
                 findings = await found if inspect.isawaitable(found) else found
+            self._fatal = [finding for finding in findings if finding.fatal]
         except TimeoutError:
-            findings = [self._row.hung]
-        except (OSError, ValueError) as error:
-            findings = [HealthFinding("warning", f"the check {self.name} could not be made: {error}")]
+            findings = [*self._fatal, replace(self._row.hung, unknown=True)]
+        except Exception as error:  # noqa: BLE001  a driver may say anything, and the agent must live
+            text = f"the check {self.name} could not be made: {error}"
+            findings = [*self._fatal, HealthFinding("warning", text, unknown=True)]
         return tuple(replace(finding, check=self.name) for finding in findings)
 
     def hurry(self) -> None:

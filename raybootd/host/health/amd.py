@@ -1,44 +1,86 @@
 """AMD GPUs, by their counts of uncorrectable errors."""
 
 import re
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from raybootd.core.protocol.findings import HealthFinding
 from raybootd.host import gpus
+from raybootd.host.health import known_gpus
+from raybootd.host.health.known_gpus import KnownGpu
 from raybootd.host.health.subject import Subject, read
+
+# After an uncorrectable error the driver resets the GPU by itself, which may take this long.
+RECOVERY = 60.0
+
+
+def own_devices(sysfs: Path, environ: Mapping[str, str]) -> dict[int, Path]:
+    """The node's GPUs in sysfs, by ROCm's numbers. Those count only the GPUs that the device cgroup allows."""
+    nodes = gpus.amd_nodes(sysfs / gpus.AMD_TOPOLOGY)
+    devices = [(_device_of(node, sysfs), f"GPU-{node.get('unique_id', 0):016x}") for node in nodes]
+    if not (sysfs / gpus.AMD_TOPOLOGY).exists():
+        cards = {ras.parent.resolve() for ras in sysfs.glob("class/drm/card*/device/ras")}
+        devices = [(card, "") for card in sorted(cards)]
+    # Where that is set, the other variables count within it.
+    rocm = {name: value for name, value in environ.items() if name == "ROCR_VISIBLE_DEVICES"}
+    listed = gpus.listed(rocm or environ)
+    return {
+        index: device
+        for index, (device, uuid) in enumerate(devices)
+        if listed is None or str(index) in listed or uuid in listed
+    }
+
+
+def _device_of(node: Mapping[str, int], sysfs: Path) -> Path:
+    """A partition of an MI300 has a render node of its own, but its errors are counted on the whole GPU."""
+    device = sysfs / f"class/drm/renderD{node.get('drm_render_minor')}/device"
+    bus, slot = divmod(node.get("location_id", 0) >> 3, 32)
+    whole = sysfs / f"bus/pci/devices/{node.get('domain', 0):04x}:{bus:02x}:{slot:02x}.0"
+    return (whole if (whole / "ras").exists() and not (device / "ras").exists() else device).resolve()
 
 
 class ErrorCounts:
-    def __init__(self, devices: dict[int, Path]) -> None:
-        self._devices = devices
-        self._before: dict[Path, int] = {}
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._seen = subject, subject.seen_working
+        self._before: dict[tuple[Path, str], int] = {}
+        self._stands_until: dict[HealthFinding, float] = {}
 
     def look(self) -> list[HealthFinding]:
+        # Partitions share their device, and may be changed between two starts.
+        ours = own_devices(self._subject.sysfs, self._subject.environ)
+        devices = {device: index for index, device in reversed(ours.items())}
+        present = [KnownGpu(index, address=device.name) for device, index in devices.items()]
+        recognised, gone = known_gpus.recognise(self._seen.gpus("amd"), present)
+        self._seen.keep_gpus("amd", [*recognised, *gone])
+        found = [finding for device, index in devices.items() for finding in self._rises(index, device)]
+        now = time.monotonic()
+        self._stands_until = {finding: end for finding, end in self._stands_until.items() if now < end}
+        self._stands_until |= {finding: now + RECOVERY for finding in found if finding.fatal}
+        others = dict.fromkeys(finding for finding in found if not finding.fatal)
+        return [*self._stands_until, *map(known_gpus.gone_finding, gone), *others]
+
+    def _rises(self, index: int, device: Path) -> Iterator[HealthFinding]:
         """Only a rise counts: the numbers go back to the last boot."""
-        findings = []
-        for index, device in self._devices.items():
-            for file in sorted(device.glob("ras/*_err_count")):
-                if not (found := re.search(r"^ue:\s*(\d+)", read(file), re.MULTILINE)):
-                    continue
-                if int(found[1]) > self._before.get(file, int(found[1])):
-                    block = file.name.removesuffix("_err_count")
-                    findings.append(
-                        HealthFinding(
-                            "fault", f"GPU {index} had an uncorrectable error in {block}", once=True
-                        )
+        for file in sorted([*device.glob("ras/*_err_count"), *device.glob("ras/aca_*")]):
+            text, block = read(file), file.name.removesuffix("_err_count").removeprefix("aca_")
+            if "inaccessible" in text:
+                yield HealthFinding("warning", f"GPU {index} is being reset by its driver", unknown=True)
+            for kind, count in re.findall(r"^([ud]e):\s*(\d+)", text, re.MULTILINE):
+                before, self._before[file, kind] = self._before.get((file, kind), int(count)), int(count)
+                if int(count) > before and kind == "ue":
+                    yield HealthFinding(
+                        "fault", f"GPU {index} had an uncorrectable error in {block}", fatal=True
                     )
-                self._before[file] = int(found[1])
-        return findings
+                elif int(count) > before:
+                    # It ends only a process that reads the bad page.
+                    yield HealthFinding(
+                        "contained", f"GPU {index} had a deferred error in {block}", once=True
+                    )
 
 
 def make(subject: Subject) -> ErrorCounts | None:
-    # ROCm numbers GPUs in the order of their PCI addresses, which the cards' own numbers need not follow.
-    devices = sorted({ras.parent.resolve() for ras in subject.sysfs.glob("class/drm/card*/device/ras")})
-    # Where that is set, the other variables count within it.
-    rocm = {name: value for name, value in subject.environ.items() if name == "ROCR_VISIBLE_DEVICES"}
-    listed = gpus.listed(rocm or subject.environ)
-    by_number = listed is not None and all(name.isdigit() for name in listed)
-    ours = {
-        index: device for index, device in enumerate(devices) if not by_number or str(index) in (listed or ())
-    }
-    return ErrorCounts(ours) if ours and subject.uses_gpus else None
+    has_any = subject.uses_gpus and (
+        own_devices(subject.sysfs, subject.environ) or subject.seen_working.gpus("amd")
+    )
+    return ErrorCounts(subject) if has_any else None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from raybootd.core.protocol.findings import HealthFinding
+from raybootd.core.protocol.findings import HealthFinding, Severity
 from raybootd.host.health.subject import Subject
 
 # With less than this, writes fail now or in a moment.
@@ -31,14 +31,19 @@ class Disks:
 
     def look(self) -> list[HealthFinding]:
         """A shared disk fails for every host alike, so taking this one out would mend nothing."""
-        local = [HealthFinding("fault", text) for text in _troubles(self._subject.folders)]
-        return local[:1] + [
-            HealthFinding("warning", text) for text in _troubles(self._subject.shared_folders)
-        ]
+        local = list(_troubles(self._subject.folders, "fault"))
+        first = min(local, key=lambda finding: finding.unknown, default=None)
+        return [*filter(None, [first]), *_troubles(self._subject.shared_folders, "warning")]
 
 
-def _troubles(folders: tuple[Path, ...]) -> Iterator[str]:
-    return filter(None, map(trouble, folders))
+def _troubles(folders: tuple[Path, ...], severity: Severity) -> Iterator[HealthFinding]:
+    for folder in folders:
+        try:
+            if text := trouble(folder):
+                yield HealthFinding(severity, text)
+        except OSError as error:
+            text = f"the disk of {folder} cannot be checked: {error.strerror}"
+            yield HealthFinding("warning", text, unknown=severity == "fault")
 
 
 make = Disks

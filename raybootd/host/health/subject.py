@@ -1,11 +1,15 @@
 """What a check is told of the node that it checks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct, field
 
 from raybootd.host.health.seen_working import SeenWorking
+
+# The GPUs may be held open all the time, opened for a moment now and then, or not at all.
+GpuAccess = Literal["listen", "glance", "none"]
 
 
 class Subject(Struct, frozen=True):
@@ -18,11 +22,12 @@ class Subject(Struct, frozen=True):
     uses_gpus: bool = True
     sysfs: Path = Path("/sys")
     seen_working: SeenWorking = field(default_factory=SeenWorking)
+    gpu_access: Callable[[], GpuAccess] = lambda: "listen"
 
 
 def read(file: Path) -> str:
     """A file of sysfs. Empty if it is missing or will not tell."""
     try:
-        return file.read_text().strip()
+        return file.read_text(errors="replace").strip()
     except OSError:
         return ""
