@@ -13,8 +13,11 @@ from raybootd.cli.parser import Arguments
 from raybootd.cli.start import take_devices
 from raybootd.cli.tables import table
 from raybootd.config import load, secret
+from raybootd.config.plan import Plan
 from raybootd.doctor import as_service, running
+from raybootd.doctor.burn_in import among_doctors, through_ray
 from raybootd.doctor.examination import Examination
+from raybootd.host.checks import Finding
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments
 
@@ -32,7 +35,11 @@ def doctor(args: Arguments) -> int:
     only_the_file = load.config_file(args.flags, os.environ) == load.DEFAULT_FILE and not (
         args.flags or plan.launch.name
     )
-    if only_the_file and not cluster and (line := as_service.command(["--json"] * args.json)):
+    if (
+        only_the_file
+        and not cluster
+        and (line := as_service.command(["--json"] * args.json + ["--burn-in"] * args.burn_in))
+    ):
         return become(line, dict(os.environ))
     take_devices(plan)
     if of_service and os.access(secret.SERVICE_FILE, os.R_OK):
@@ -40,8 +47,13 @@ def doctor(args: Arguments) -> int:
     patience = plan.settings.join_timeout if "join_timeout" in origins else PATIENCE + plan.size / 50
 
     def examine() -> int:
-        examination = Examination(plan, patience)
-        findings = running.examine(cluster, plan.voters) if cluster else asyncio.run(examination.run())
+        findings = (
+            running.examine(cluster, plan.voters)
+            if cluster
+            else asyncio.run(Examination(plan, patience).run())
+        )
+        if args.burn_in:
+            findings += _burn_in(plan, cluster, patience, findings)
         faults = sum(finding.level == "fault" for finding in findings)
         # A launcher gathers every host's output, and rank 0's says it all.
         if plan.launch.job and plan.rank and any(finding.node != os.uname().nodename for finding in findings):
@@ -54,3 +66,14 @@ def doctor(args: Arguments) -> int:
         return int(faults > 0)
 
     return same_node.share(plan, examine)
+
+
+def _burn_in(
+    plan: Plan, cluster: access.Cluster | None, patience: float, found: list[Finding]
+) -> list[Finding]:
+    if cluster:
+        return through_ray.run(cluster)
+    # Where the other hosts run a cluster, no doctors will come from them.
+    if plan.alone or plan.settings.local or any(finding.check == "cluster" for finding in found):
+        return asyncio.run(among_doctors.alone())
+    return asyncio.run(among_doctors.together(plan, patience))
