@@ -1,66 +1,111 @@
-"""Under --tls, the agent's one port serves three things: plain HTTP for probes, HTTP in TLS, and tunnels."""
+"""The agent's one port. It serves plain HTTP and, under TLS, also HTTP in TLS and tunnels."""
 
 import asyncio
 import contextlib
 import socket
 import ssl
+from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
-from raybootd.net import probes, tunnel
+from raybootd.net import probes, strangers, tunnel
 
-HANDSHAKE_LIMIT = 15.0
+# In one turn of the loop, so that those who are in already are served in between.
+ACCEPTS_A_TURN = 32
 _TLS_HANDSHAKE = b"\x16"
 Factory = Callable[[], asyncio.BaseProtocol]
 
 
+class Door:
+    """Accepts connections, each as a stranger. Without a `gate` all are plain HTTP."""
+
+    def __init__(
+        self, http: Factory, gate: "Gate | None", rejected: Counter[str], refused: Callable[[str, str], None]
+    ) -> None:
+        self._http, self._gate, self._refused = http, gate, refused
+        self._lobby = strangers.Lobby(rejected)
+        self._admitting: set[asyncio.Task[None]] = set()
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Until it is cancelled."""
+        listener.setblocking(False)
+        try:
+            while True:
+                await _readable(listener)
+                try:
+                    for _ in range(ACCEPTS_A_TURN):
+                        self._accept(listener)
+                except (BlockingIOError, ConnectionError):
+                    pass
+                except OSError:  # as when descriptors have run out
+                    await asyncio.sleep(0.1)
+        finally:
+            listener.close()
+            for task in self._admitting:
+                task.cancel()
+
+    def _accept(self, listener: socket.socket) -> None:
+        sock, caller = listener.accept()
+        sock.setblocking(False)
+        self._admitting.add(task := asyncio.create_task(self._admit(self._lobby.enter(sock, caller[0]))))
+        task.add_done_callback(self._admitting.discard)
+
+    async def _admit(self, stranger: strangers.Stranger) -> None:
+        sock, handed_on = stranger.sock, False
+        try:
+            with contextlib.suppress(OSError):
+                await _readable(sock)
+                if (first := sock.recv(1, socket.MSG_PEEK)) and not stranger.turned_out:
+                    encrypted = self._gate is not None and first == _TLS_HANDSHAKE
+                    handed_on = await (self._in_tls if encrypted else self._in_the_clear)(stranger)
+        finally:
+            if not handed_on:
+                stranger.leave()
+                with contextlib.suppress(OSError):
+                    sock.close()
+
+    async def _in_the_clear(self, stranger: strangers.Stranger) -> bool:
+        stranger.needs(strangers.HTTP_MEMORY)
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: strangers.Metered(self._http(), stranger), stranger.sock
+        )
+        return True
+
+    async def _in_tls(self, stranger: strangers.Stranger) -> bool:
+        assert self._gate
+        stranger.needs(strangers.HANDSHAKE_MEMORY)
+        try:
+            admitted = await self._gate.shake_hands(stranger.sock, self._http)
+        except OSError as error:
+            # A caller with another secret does not trust this agent's certificate, and hangs up.
+            if not (stranger.turned_out or isinstance(error, TimeoutError)):
+                self._refused(stranger.address, "secret")
+            return False
+        stranger.leave()
+        return admitted
+
+
 class Gate:
+    """The way in through TLS."""
+
     def __init__(self, places: Callable[[int], list[tuple[str, int]]]) -> None:
         self._places = places
         # None until the secret is known.
         self._context: ssl.SSLContext | None = None
-        self._admitting: set[asyncio.Task[None]] = set()
 
     def use_keys(self, keys: list[str]) -> None:
         from raybootd.net import tls
 
         self._context = tls.answering(keys)
 
-    async def serve(
-        self, listener: socket.socket, http: Factory, refused: Callable[[str, str], None]
-    ) -> None:
-        """Never returns."""
-        listener.setblocking(False)
-        while True:
-            try:
-                sock, caller = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # as when descriptors have run out
-                await asyncio.sleep(0.1)
-                continue
-            self._admitting.add(task := asyncio.create_task(self._admit(sock, caller[0], http, refused)))
-            task.add_done_callback(self._admitting.discard)
-
-    async def _admit(
-        self, sock: socket.socket, caller: str, http: Factory, refused: Callable[[str, str], None]
-    ) -> None:
-        loop, first = asyncio.get_running_loop(), b""
-        try:
-            async with asyncio.timeout(HANDSHAKE_LIMIT):
-                first = await _first_byte(sock)
-                if first == _TLS_HANDSHAKE and self._context:
-                    await loop.connect_accepted_socket(
-                        lambda: _Choice(http, self._tunnel), sock, ssl=self._context
-                    )
-                elif first and first != _TLS_HANDSHAKE:
-                    await loop.connect_accepted_socket(http, sock)
-                else:
-                    sock.close()
-        except OSError as error:
-            # A caller with another secret does not trust this agent's certificate, and hangs up.
-            if first == _TLS_HANDSHAKE and not isinstance(error, TimeoutError):
-                refused(caller, "secret")
-            with contextlib.suppress(OSError):
-                sock.close()
+    async def shake_hands(self, sock: socket.socket, http: Factory) -> bool:
+        """False while there are no keys. Raises OSError unless the caller has a certificate of this cluster."""
+        if self._context:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: _Choice(http, self._tunnel), sock, ssl=self._context
+            )
+            return True
+        return False
 
     def _tunnel(self) -> asyncio.BaseProtocol:
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -71,15 +116,13 @@ class Gate:
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)
 
 
-async def _first_byte(sock: socket.socket) -> bytes:
-    """It stays in the socket."""
+async def _readable(sock: socket.socket) -> None:
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sock.fileno(), readable.set)
     try:
         await readable.wait()
     finally:
         loop.remove_reader(sock.fileno())
-    return sock.recv(1, socket.MSG_PEEK)
 
 
 class _Choice(asyncio.Protocol):

@@ -5,21 +5,29 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
 from raybootd.errors import RaybootdError
-from raybootd.net import probes
-from raybootd.net.gate import Gate
+from raybootd.net import probes, strangers
+from raybootd.net.gate import Door, Gate
 from raybootd.net.signing import MAX_REQUEST_BYTES, NONCE, RECIPIENT, Verifier
 
 BODY_TIMEOUT = 10.0
 # A node that is refused tries again well within this time.
 REFUSAL_KEPT = 30.0
 MOST_REFUSED = 1024
+MOST_HEADERS = 32
+LONGEST_HEADER = 4096
+# However many ask, an open route is worked out no more often than this.
+OPEN_PERIOD = 0.1
+# A caller that is too quick waits this long to hear so, which slows it down.
+PENALTY = 1.0
+# A kubelet kills the pod if it is refused, and the answer costs no more than a refusal.
+_LIVENESS = "/healthz"
 T = TypeVar("T")
 OpenHandler = Callable[[], Awaitable[tuple[int, str, bytes]]]
 
@@ -32,6 +40,26 @@ def decode(body: bytes, kind: type[T]) -> T:
         return msgspec.json.decode(body or b"{}", type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"malformed {kind.__name__}: {error}") from None
+
+
+class _Shared:
+    """An open route. All who ask while it rests get the same answer, which is made after they asked."""
+
+    def __init__(self, handler: OpenHandler) -> None:
+        self._handler = handler
+        self._next: asyncio.Task[tuple[int, str, bytes]] | None = None
+        self._turn = asyncio.Lock()
+        self._rested_at = 0.0
+
+    async def __call__(self) -> tuple[int, str, bytes]:
+        self._next = self._next or asyncio.create_task(self._answer())
+        return await asyncio.shield(self._next)
+
+    async def _answer(self) -> tuple[int, str, bytes]:
+        async with self._turn:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            self._next, self._rested_at = None, time.monotonic() + OPEN_PERIOD
+            return await self._handler()
 
 
 class Server:
@@ -51,10 +79,14 @@ class Server:
         self._open: dict[str, OpenHandler] = {}
         self._signed: dict[tuple[str, str], tuple[type[Any], Callable[[Any], Awaitable[object]]]] = {}
         self._runner: web.ServerRunner | None = None
+        self._accepting: asyncio.Task[None] | None = None
+        self._requests = strangers.Rate()
+        # Each is a line of the journal.
+        self._refusals_told = strangers.Rate(1, burst=20)
 
     def open(self, path: str, handler: OpenHandler) -> None:
         """`handler` returns the status, content type and body."""
-        self._open[path] = handler
+        self._open[path] = handler if path == _LIVENESS else _Shared(handler)
 
     def signed(
         self, method: str, path: str, kind: type[T], handler: Callable[[T], Awaitable[object]]
@@ -78,32 +110,53 @@ class Server:
         address, now = address.removeprefix("::ffff:"), time.monotonic()
         last_reason, when = self._refused.get(address, ("", now))
         self._refused[address] = reason, now
-        if reason != last_reason or now - when > REFUSAL_KEPT:
+        if (reason != last_reason or now - when > REFUSAL_KEPT) and self._refusals_told.allows():
             self.on_refusal(address, reason)
 
     async def start(self, sock: socket.socket) -> None:
         probes.keep_alive(sock)
         server = web.Server(
-            self._handle, handler_cancellation=True, access_log=None, logger=_QUIET, auto_decompress=False
+            self._handle,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_QUIET,
+            auto_decompress=False,
+            max_headers=MOST_HEADERS,
+            max_line_size=LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
         )
         self._runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await self._runner.setup()
-        if self._gate:
-            await self._gate.serve(sock, server, self.note_refusal)
-        else:
-            await web.SockSite(self._runner, sock, backlog=socket.SOMAXCONN).start()
+        door = Door(server, self._gate, self.rejected, self.note_refusal)
+        self._accepting = asyncio.create_task(door.serve(sock))
 
     async def stop(self) -> None:
+        if self._accepting:
+            self._accepting.cancel()
+            await asyncio.wait([self._accepting])
         if self._runner:
             await self._runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if request.path.startswith("/v1/"):
             return await self._handle_signed(request)
-        if request.method not in ("GET", "HEAD") or request.path not in self._open:
-            return web.Response(status=404, text="not found\n")
-        status, content_type, body = await self._open[request.path]()
-        return web.Response(status=status, body=body, headers={"Content-Type": content_type})
+        handler = self._open.get(request.path) if request.method in ("GET", "HEAD") else None
+        if not (handler and request.path == _LIVENESS) and await self._is_too_quick(request, handler):
+            response = web.Response(status=429, text="too many requests\n", headers={"Retry-After": "1"})
+        elif handler:
+            status, content_type, body = await handler()
+            response = web.Response(status=status, body=body, headers={"Content-Type": content_type})
+        else:
+            response = web.Response(status=404, text="not found\n")
+        response.force_close()
+        return response
+
+    async def _is_too_quick(self, request: web.BaseRequest, route: Hashable) -> bool:
+        if self._requests.allows((request.remote, route)):
+            return False
+        self.rejected["rate"] += 1
+        await asyncio.sleep(PENALTY)
+        return True
 
     async def _handle_signed(self, request: web.BaseRequest) -> web.StreamResponse:
         body = await _read_body(request)
@@ -127,12 +180,18 @@ class Server:
             if refusal != "recipient" or request.headers.get(RECIPIENT):
                 self.rejected["replay" if refusal == "recipient" else refusal] += 1
             status, reply = 401, b"this route needs the cluster's secret\n"
+            if refusal not in ("recipient", "starting") and await self._is_too_quick(request, "signed"):
+                status = 429
         else:
+            if request.transport and isinstance(
+                protocol := request.transport.get_protocol(), strangers.Metered
+            ):
+                protocol.admit()
             status, reply = await self._dispatch(request, body)
         headers = self._verifier.reply_headers(request.headers.get(NONCE, ""), status, reply, refusal, key)
         kind = "application/json" if status == 200 else "text/plain"
         response = web.Response(status=status, body=reply, headers=headers, content_type=kind)
-        if status == 200 and request.path in self.hangs_up:
+        if refusal not in (None, "recipient") or (status == 200 and request.path in self.hangs_up):
             response.force_close()
         return response
 

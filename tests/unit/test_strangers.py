@@ -1,0 +1,153 @@
+"""Callers without the secret, against the real server on loopback."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+import ssl
+import types
+
+import pytest
+
+from raybootd.core.protocol.messages import Answer, Order
+from raybootd.host import ports
+from raybootd.net import strangers, tls
+from raybootd.net.client import Client
+from raybootd.net.gate import Gate
+from raybootd.net.server import Server
+from raybootd.net.signing import Signer, Verifier
+
+PLACES = 64
+
+
+def client_hello():
+    outgoing = ssl.MemoryBIO()
+    with contextlib.suppress(ssl.SSLWantReadError):
+        tls.calling("key").wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname="a").do_handshake()
+    return outgoing.read()
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "tls"])
+async def agent(request, monkeypatch):
+    monkeypatch.setattr(strangers, "MOST_CONNECTIONS", PLACES)
+    server = Server(Verifier("main"), Gate(lambda port: []) if request.param else None)
+    server.use_keys(["key"])
+    release, scrapes, held, writers = asyncio.Event(), [], [], []
+
+    async def join(order):
+        held.append(order.node)
+        await release.wait()
+        return Answer(True)
+
+    async def metrics():
+        scrapes.append(None)
+        return 200, "text/plain", b"%d" % len(scrapes)
+
+    async def connect(first=b"", source="127.0.0.1"):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port, local_addr=(source, 0))
+        writers.append(writer)
+        writer.write(first)
+        return reader
+
+    async def get(path, source="127.0.0.1"):
+        reader = await connect(f"GET {path} HTTP/1.1\r\nHost: a\r\n\r\n".encode(), source)
+        return int((await reader.read()).split()[1])
+
+    def member(name):
+        return asyncio.create_task(client.call("127.0.0.1", port, "/v1/join", Order(node=name), Answer, 60))
+
+    server.signed("POST", "/v1/join", Order, join)
+    for path in ("/metrics", "/healthz"):
+        server.open(path, metrics)
+    port = (sock := ports.listen([0], "127.0.0.1")).getsockname()[1]
+    client = Client(Signer("key", "main"), request.param)
+    await server.start(sock)
+    yield types.SimpleNamespace(**locals())
+    for writer in writers:
+        writer.transport.abort()
+    await client.close()
+    await server.stop()
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.01)
+
+
+async def ends(reader):
+    with contextlib.suppress(ConnectionError):
+        await reader.read()
+
+
+@pytest.mark.parametrize("sources", [1, 250])
+@pytest.mark.parametrize(
+    "first", [b"", b"POST /v1/join HTTP/1.1\r\nContent-Length: 9\r\nHost: a\r\n\r\n", b"\x16"]
+)
+async def test_strangers_make_way_and_members_outnumber_their_places(agent, first, sources):
+    members = []
+    for n in range(2 * PLACES):
+        members.append(agent.member(str(n)))
+        for _ in range(2):
+            await agent.connect(first, f"127.0.0.{1 + len(agent.writers) % sources}")
+        await until(lambda: len(agent.held) == len(members) or members[-1].done())
+    assert await agent.get("/metrics") == 200
+    agent.release.set()
+    assert await asyncio.gather(*members) == [Answer(True)] * 2 * PLACES
+    # Without TLS, what is not HTTP is refused at once.
+    assert agent.server.rejected["crowd"] >= 3 * PLACES or (first == b"\x16" and not agent.request.param)
+
+
+async def test_a_flood_from_one_address_leaves_a_slow_caller_from_another_its_place(agent):
+    slow = await agent.connect(b"GET /metrics HTTP/1.1\r\n", "127.0.0.9")
+    for _ in range(3 * PLACES):
+        await agent.connect()
+    await until(lambda: agent.server.rejected["crowd"] > 2 * PLACES)
+    agent.writers[0].write(b"Host: a\r\n\r\n")
+    assert b" 200 " in await slow.readline()
+
+
+async def test_what_strangers_send_is_bounded_for_each_and_for_all(agent):
+    endless = b"POST /v1/join HTTP/1.1\r\nHost: a\r\nContent-Length: 9000000\r\n\r\n" + b"x" * 200_000
+    await ends(await agent.connect(endless))
+    assert agent.server.rejected["size"]
+    many_headers = b"GET /metrics HTTP/1.1\r\nHost: a\r\n" + b"A: b\r\n" * 40 + b"\r\n"
+    assert b" 400 " in await (await agent.connect(many_headers)).readline()
+
+
+async def test_stalled_handshakes_and_bodies_share_one_budget_of_memory(agent, monkeypatch):
+    monkeypatch.setattr(strangers, "HANDSHAKE_MEMORY", strangers.MOST_MEMORY // 4)
+    monkeypatch.setattr(strangers, "HTTP_MEMORY", strangers.MOST_MEMORY // 4 - 1000)
+    readers = [await agent.connect(client_hello() if agent.request.param else b"GET /") for _ in range(10)]
+    await until(lambda: agent.server.rejected["crowd"] == 6)
+    agent.release.set()
+    assert await agent.member("a") == Answer(True)
+    await ends(readers[0])
+    assert agent.server.refused_lately() == {}
+
+
+async def test_a_stranger_has_a_deadline_and_a_member_none(agent, monkeypatch):
+    monkeypatch.setattr(strangers, "PATIENCE", 1.0)
+    member = agent.member("a")
+    await until(lambda: agent.held)
+    await asyncio.gather(ends(await agent.connect()), ends(await agent.connect(b"GET /met")))
+    agent.release.set()
+    assert await member == Answer(True)
+
+
+async def test_past_its_rate_an_address_is_refused_that_route_and_no_more(agent):
+    agent.server._requests = strangers.Rate(0.001, burst=20)
+    for path, usual in [("/metrics", 200), ("/v1/join", 401), ("/other", 404)]:
+        answers = await asyncio.gather(*(agent.get(path) for _ in range(30)))
+        assert sorted(answers) == [usual] * 20 + [429] * 10
+    assert len(agent.scrapes) < 20
+    agent.release.set()
+    assert await agent.member("a") == Answer(True)
+    assert (await agent.get("/metrics", "127.0.0.9"), await agent.get("/healthz")) == (200, 200)
+
+
+async def test_strangers_get_a_quarter_of_the_descriptors_at_most(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (40, 40))
+    lobby = strangers.Lobby(Server(Verifier("main")).rejected)
+    with socket.socket() as sock:
+        guests = [lobby.enter(sock, f"10.0.0.{n}") for n in range(12)]
+    assert [guest.turned_out for guest in guests] == [True] * 2 + [False] * 10
