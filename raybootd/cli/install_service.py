@@ -19,6 +19,7 @@ from raybootd.config import load, secret
 from raybootd.config.plan import Plan
 from raybootd.config.settings import OPTIONS, flag
 from raybootd.errors import RaybootdError, UsageError
+from raybootd.host import mounts
 from raybootd.host.folders import SERVICE_STATE, write_whole
 
 UNIT = Path("/etc/systemd/system/raybootd.service")
@@ -162,12 +163,16 @@ def _make_shared_folders(account: pwd.struct_passwd, plan: Plan) -> None:
         if not (place := getattr(plan.settings, key)) or "://" in place:
             continue
         folder = Path(place)
+        if point := mounts.missing_mount(folder):
+            raise UsageError(f"{flag(key)}: {point} is not mounted; mount it")
         with contextlib.suppress(OSError):  # on NFS, root may be nobody
             folder.mkdir(mode=mode, parents=True, exist_ok=True)
             if folder.stat().st_uid == 0 and not folder.stat().st_mode & 0o002 and not any(folder.iterdir()):
                 os.chown(folder, account.pw_uid, account.pw_gid)
         test = 'mkdir -p "$0" && test -w "$0" && { test ! -e "$0/store.json" || test -r "$0/store.json"; }'
         if _as(account, "/bin/sh", "-c", test, place):
+            if unmounted := mounts.looks_unmounted(folder):
+                raise UsageError(f"{flag(key)}: {unmounted}")
             raise UsageError(
                 f"{flag(key)}: the user {account.pw_name} (uid {account.pw_uid}) cannot use {folder}; "
                 "give that user the same uid on every host, and let it own the folder"

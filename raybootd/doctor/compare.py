@@ -26,8 +26,10 @@ def odd_ones_out(hosts: list[Facts], dedicated_head: bool) -> list[Finding]:
     for words, (check, level, remedy) in _RULES.items():
         groups: dict[str, list[str]] = defaultdict(list)
         for host in hosts:
-            if words in host.traits and not (check in ("GPUs", "rdma") and dedicated_head and host.rank == 0):
-                groups[host.traits[words]].append(host.name)
+            # A host whose RDMA driver has not loaded shows no ports at all.
+            value = host.traits.get(words, "0" if check == "rdma" else None)
+            if value is not None and not (check in ("GPUs", "rdma") and dedicated_head and host.rank == 0):
+                groups[value].append(host.name)
         usual = max(groups, key=lambda value: len(groups[value]), default="")
         for value, names in groups.items():
             if value != usual:

@@ -101,7 +101,7 @@ class Examination:
             if rank != 0:
                 await self._find_hub(directory)
                 return await group.visit(
-                    directory, await self._facts(directory, server), self._troubles(), self._patience
+                    plan, directory, await self._facts(directory, server), self._troubles(), self._patience
                 )
             hub = group.Hub(plan, server, self._patience)
             server.signed("POST", "/v1/find", Find, self._sighting)
@@ -114,17 +114,28 @@ class Examination:
     async def _ask_running_cluster(self, key: str) -> Status | None:
         """Where agents run on the other hosts, no doctors will come."""
         plan = self._plan
-        client = Client(Signer(key, plan.cluster), encrypts=plan.settings.tls)
 
-        async def ask(peer: Peer) -> Status | None:
-            with contextlib.suppress(RaybootdError):
-                port = peer.port or plan.ports[0]
+        async def ask_voters(encrypts: bool) -> list[Status | RaybootdError]:
+            client = Client(Signer(key, plan.cluster), encrypts)
+            try:
+                return await asyncio.gather(
+                    *(ask(client, peer) for peer in plan.settings.peers[: plan.voters])
+                )
+            finally:
+                await client.close()
+
+        async def ask(client: Client, peer: Peer) -> Status | RaybootdError:
+            port = peer.port or plan.ports[0]
+            try:
                 return await client.call(peer.host, port, "/v1/status", Order(remote=True), Status, ASK_LIMIT)
-            return None
+            except RaybootdError as error:
+                return error
 
-        answers = await asyncio.gather(*map(ask, plan.settings.peers[: plan.voters]))
-        await client.close()
-        return max(filter(None, answers), key=lambda status: status.head is not None, default=None)
+        answers = await ask_voters(plan.settings.tls)
+        if plan.settings.tls and not plan.tls_chosen and any(type(answer) is Foreign for answer in answers):
+            answers += await ask_voters(encrypts=False)  # a cluster keeps the mode that it was started in
+        found = (answer for answer in answers if isinstance(answer, Status))
+        return max(found, key=lambda status: status.head is not None, default=None)
 
     async def _sighting(self, find: Find) -> Sighting:
         return Sighting(self._name, str(os.getpid()), 0)

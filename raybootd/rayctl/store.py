@@ -8,6 +8,7 @@ SESSION/head.json             the voters of the head that uses it, and a value t
 """
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -20,6 +21,7 @@ from raybootd.config.plan import Plan
 from raybootd.core.protocol.messages import FORMAT
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host.folders import sync, write_whole
+from raybootd.host.mounts import looks_unmounted, missing_mount, nearest_folder, refresh
 
 COPY_TRIES = 20
 # A head changes head.json every second. One that has not for this long is taken to have stopped.
@@ -54,6 +56,12 @@ def voters_of(plan: Plan, hostname: str) -> tuple[str, ...]:
     return tuple(map(str, plan.peers[: plan.voters])) or (str(plan.settings.rendezvous_dir),)
 
 
+def check_mounted(root: Path) -> None:
+    """Or a head would begin a new, empty store on the disk beneath the mount point."""
+    if point := missing_mount(root):
+        raise RaybootdError(f"cannot use the head store {root}: {point} is not mounted; mount it")
+
+
 class Store:
     def __init__(self, root: str, cluster: str, ray: str, voters: tuple[str, ...] = ()) -> None:
         self.root, self._voters = Path(root), voters
@@ -70,8 +78,8 @@ class Store:
             return
         except msgspec.DecodeError as error:
             raise UsageError(f"the head store {self.root} is damaged (store.json: {error}); {keep}") from None
-        except PermissionError:
-            raise self._denied() from None
+        except PermissionError as error:
+            raise self._unusable(error) from None
         except OSError as error:
             raise UsageError(f"cannot read the head store {self.root}: {error.strerror}") from None
         for what, theirs, ours in zip(
@@ -81,26 +89,43 @@ class Store:
                 raise UsageError(f"the head store {self.root} is of {what} {theirs}, not {ours}; {keep}")
 
     def prove(self, session: str | None) -> None:
-        """Do in small what a new head does: read the last tables, and write beside them. Raises if that fails."""
+        """Do in small what a new head does: read the last tables, and write beside them. Raises if that fails.
+
+        That says nothing of whether other hosts see the same folder: `beat` does.
+        """
+        check_mounted(self.root)
+        self.check()
         try:
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.check()
-            folder = self.root / session if session and (self.root / session).exists() else self.root
-            with tempfile.TemporaryFile(dir=folder) as file:
+            with tempfile.TemporaryFile(dir=nearest_folder(self.root / (session or ""))) as file:
                 os.write(file.fileno(), b"proof")
             if session and (opened := max(self._epochs(session, "epoch-*.opened"), default=0)):
                 with contextlib.suppress(FileNotFoundError):  # a later head has pruned it
                     list(self._folder(session, opened).iterdir())
                     for current in self._folder(session, opened).rglob("CURRENT"):
                         current.read_bytes()
-        except PermissionError:
-            raise self._denied() from None
+        except OSError as error:
+            raise self._unusable(error) from None
 
-    def _denied(self) -> UsageError:
+    def _unusable(self, error: OSError) -> RaybootdError:
+        text = f"cannot use the head store {self.root}"
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return RaybootdError(f"{text}: {error.strerror or error}")
+        if unmounted := looks_unmounted(self.root):
+            return UsageError(f"{text}: {unmounted}")
+        if error.errno == errno.EROFS:
+            return UsageError(f"{text}: {error.strerror}; mount it for writing")
         return UsageError(
-            f"cannot use the head store {self.root}: Permission denied for uid {os.getuid()}; "
+            f"{text}: Permission denied for uid {os.getuid()}; "
             "run raybootd under one uid on all voters, and let that own the folder"
         )
+
+    def beat(self, session: str) -> str | None:
+        """The value that the head changes every second; None if there is none.
+
+        A voter that sees it change, and is not head itself, shares the folder with the head.
+        """
+        head = self._head(session)
+        return head.beat if head else None
 
     def check_unshared(self, session: str) -> None:
         """Raises UsageError while a cluster on other hosts uses it. One that has stopped may have moved here."""
@@ -117,9 +142,13 @@ class Store:
                 )
 
     def _head(self, session: str) -> _Head | None:
-        with contextlib.suppress(OSError, msgspec.DecodeError):
+        try:
+            refresh(self.root / session)
             return msgspec.json.decode((self.root / session / "head.json").read_bytes(), type=_Head)
-        return None
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+        except OSError as error:
+            raise self._unusable(error) from None
 
     def stay_current(self, session: str, epoch: int) -> None:
         """Call every second. As `check_current`, and shows other clusters that this one is alive."""
@@ -136,6 +165,7 @@ class Store:
 
     def prepare(self, session: str, epoch: int) -> Path:
         """The folder for this epoch's GCS, copied from the last one that was opened."""
+        check_mounted(self.root)
         self.check()
         self.check_unshared(session)
         target = self._folder(session, epoch)
@@ -152,7 +182,7 @@ class Store:
             elif opened is not None and not any(target.iterdir()):
                 _copy_whole(self._folder(session, opened), target)
         except OSError as error:
-            raise RaybootdError(f"cannot use the head store {self.root}: {error.strerror or error}") from None
+            raise self._unusable(error) from None
         return target
 
     def mark_opened(self, session: str, epoch: int) -> None:
@@ -174,7 +204,12 @@ class Store:
         return self.root / session / f"epoch-{epoch}"
 
     def _epochs(self, session: str, pattern: str) -> set[int]:
-        numbers = (path.stem.removeprefix("epoch-") for path in (self.root / session).glob(pattern))
+        """Not by `glob`, which takes a folder that it cannot read for an empty one."""
+        try:
+            paths = [path for path in (self.root / session).iterdir() if path.match(pattern)]
+        except FileNotFoundError:
+            return set()
+        numbers = (path.stem.removeprefix("epoch-") for path in paths)
         return {int(number) for number in numbers if number.isdigit()}
 
 

@@ -2,16 +2,68 @@
 
 import asyncio
 import socket
+import time
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.protocol.effects import ProveStore, UseStore
 from raybootd.core.protocol.events import StoreProved, StoreUsed
+from raybootd.core.protocol.messages import Leader
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
 from raybootd.rayctl.store import STANDING, Store, Superseded, voters_of
 
 LIMIT = 60.0
 FENCE_PERIOD = 1.0
+LOOK_AGAIN = 0.25
+# Longer than the core waits between proofs, so that one is under way, as a rule, when a head opens the store.
+HEAD_WAIT = 30.0
+# For a head's beat to show at all, and for its first change.
+MISSING_PATIENCE = 1.0
+FIRST_PATIENCE = 3.0
+# For later ones. NFS may show an old file for a minute.
+LATER_PATIENCE = 75.0
+
+
+class SharingProof:
+    """Whether this voter sees what the head writes. Each head must be seen anew."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self.doubt = ""
+        self._head: tuple[int, str] | None = None
+        self._beat: str | None = None
+        self._proven = False
+        self._since: float | None = None
+
+    def forget(self) -> None:
+        self.doubt, self._head = "", None
+
+    def pause(self) -> None:
+        """A head that is out of touch, or between two starts of GCS, owes no beat."""
+        self._since = None
+
+    def saw(self, head: Leader, beat: str | None, now: float) -> bool:
+        """True once there is a verdict."""
+        if self._head != (head.epoch, head.incarnation):
+            self._head, self._beat, self._proven, self._since = (
+                (head.epoch, head.incarnation),
+                beat,
+                False,
+                now,
+            )
+        if beat and self._beat and beat != self._beat:
+            self.doubt, self._proven, self._since = "", True, now
+        elif self._since is None or (self._proven and not beat):  # as when the mount has gone
+            self._proven, self._since = self._proven and bool(beat), now
+        self._beat = beat
+        patience = LATER_PATIENCE if self._proven else FIRST_PATIENCE if beat else MISSING_PATIENCE
+        if now - self._since > patience:
+            self._proven = False
+            self.doubt = (
+                f"the head store {self._root} is not shared with {head.name}: what that writes does not show here; "
+                "a mount is missing on one of the two"
+            )
+        return self._proven or bool(self.doubt)
 
 
 class HeadStore:
@@ -22,27 +74,62 @@ class HeadStore:
             plan.settings.head_store or "", plan.cluster, context.me.compatibility.ray, voters
         )
         self._lane = Lane(LIMIT)
-        self._proof_lane = Lane()
+        self._proof_lane, self._proof = Lane(), SharingProof(str(self._store.root))
+        self._failed = False
         self.handlers: Handlers = {
             UseStore: lambda effect: context.start(self._use(effect), "store"),
             ProveStore: self._prove,
         }
 
     async def _prove(self, effect: ProveStore) -> StoreProved:
+        """A first answer waits for the head's next beat, which comes within a second."""
         try:
             await self._proof_lane.run(
                 self._store.prove, STANDING if self._context.plan.mode == "serve" else None
             )
+            await self._watch_beat()
         except RaybootdError as error:
-            return StoreProved(str(error))
+            problem = str(error)
         except OSError as error:
-            return StoreProved(f"cannot use the head store {self._store.root}: {error.strerror}")
-        return StoreProved()
+            problem = f"cannot use the head store {self._store.root}: {error.strerror}"
+        else:
+            problem = ""
+        self._failed = bool(problem)
+        return StoreProved(problem or self._proof.doubt)
+
+    def _beating_head(self) -> tuple[Leader, str] | None:
+        """Another host's head that has the store open, and its session."""
+        snapshot = self._context.snapshot
+        assignment = snapshot.assignment
+        if snapshot.is_head or not (snapshot.in_touch and assignment and assignment.session):
+            return None
+        return assignment.lead, assignment.session.id
+
+    async def _watch_beat(self) -> None:
+        """With no head to go by the last verdict stands, so that a voter can take over from a dead one."""
+        context, proof = self._context, self._proof
+        if not self._beating_head():
+            proof.pause()
+        # An error that has been mended must not keep this voter from standing meanwhile.
+        if not self._failed:
+            await context.until(lambda snapshot: snapshot.is_head or self._beating_head(), HEAD_WAIT)
+        while found := self._beating_head():
+            head, session = found
+            beat = await self._proof_lane.run(self._store.beat, session)
+            if proof.saw(head, beat, time.monotonic()):
+                return
+            await asyncio.sleep(LOOK_AGAIN)
+        proof.pause()
 
     async def _use(self, effect: UseStore) -> StoreUsed | None:
         store, lane, session, epoch = self._store, self._lane, effect.session, effect.epoch
         try:
             if effect.use == "prepare":
+                if self._proof.doubt:
+                    self._context.journal.say(
+                        f"running work may be lost in taking over: {self._proof.doubt}", "error"
+                    )
+                self._proof.forget()
                 return StoreUsed(effect, str(await lane.run(store.prepare, session, epoch)))
             if effect.use == "mark opened":
                 await lane.run(store.mark_opened, session, epoch)
