@@ -6,14 +6,17 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from raybootd.host.health import rdma
 from raybootd.host.health.subject import read
 
-_TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Counters(NamedTuple):
     cpu_seconds: float = 0.0
+    # Of a process only.
     resident_bytes: int = 0
     # Read and written, on files and pipes.
     io_bytes: int = 0
@@ -22,14 +25,27 @@ class Counters(NamedTuple):
 
 
 def of(pid: int, thread: int | None = None) -> Counters:
-    folder = Path(f"/proc/{pid}" if thread is None else f"/proc/{pid}/task/{thread}")
+    return _of_process(pid) if thread is None else _of_thread(Path(f"/proc/{pid}/task/{thread}"))
+
+
+def _of_process(pid: int) -> Counters:
+    counters = Counters()
+    with contextlib.suppress(psutil.Error, OSError), (process := psutil.Process(pid)).oneshot():
+        cpu, sleeps = process.cpu_times(), process.num_ctx_switches().voluntary
+        counters = Counters(cpu.user + cpu.system, process.memory_info().rss, 0, sleeps)
+        if hasattr(process, "io_counters"):  # a kernel may be built without them
+            io = process.io_counters()
+            counters = counters._replace(io_bytes=io.read_chars + io.write_chars)
+    return counters
+
+
+def _of_thread(folder: Path) -> Counters:
+    """psutil has neither a thread's sleeps nor its bytes, and its CPU time only by reading every thread."""
     counters = Counters()
     with contextlib.suppress(OSError, IndexError):
         stat = (folder / "stat").read_bytes().rpartition(b")")[2].split()
         sleeps = re.findall(rb"\nvoluntary_ctxt_switches:\s*(\d+)", (folder / "status").read_bytes())
-        counters = Counters(
-            (int(stat[11]) + int(stat[12])) / _TICKS, int(stat[21]) * _PAGE, 0, int(sleeps[0])
-        )
+        counters = Counters((int(stat[11]) + int(stat[12])) / _TICKS, sleeps=int(sleeps[0]))
         io = re.findall(rb"[rw]char: (\d+)", (folder / "io").read_bytes())
         counters = counters._replace(io_bytes=sum(map(int, io)))
     return counters
@@ -41,6 +57,7 @@ def rdma_bytes() -> int:
 
 
 def uses_a_gpu(pid: int) -> bool:
+    """psutil would read `smaps`, for which the kernel walks all of the process's pages."""
     with contextlib.suppress(OSError):
         return bool(re.search(rb"libcuda\.so|libamdhip64", Path(f"/proc/{pid}/maps").read_bytes()))
     return False
