@@ -15,7 +15,7 @@ WORKDIR /tmp
 EXPOSE 1280
 
 HEALTHCHECK --interval=15s --timeout=5s --start-period=15s CMD ["python", "-ISc", \
-    "import os, socket; s = socket.create_connection(('127.0.0.1', int(os.environ.get('RAYBOOTD_PORT', 1280))), 4); s.send(b'GET /healthz HTTP/1.0\\r\\n\\r\\n'); assert b' 200 ' in s.recv(99)"]
+    "import os, socket; p = os.environ.get('RAYBOOTD_PORT', ''); s = socket.create_connection(('127.0.0.1', int(p) if p.isdigit() else 1280), 4); s.send(b'GET /healthz HTTP/1.0\\r\\n\\r\\n'); assert b' 200 ' in s.recv(99)"]
 
 # The keeper is a complete init: it reaps orphans and passes signals on.
 ENTRYPOINT ["raybootd"]

@@ -21,9 +21,12 @@ spec:
   parallelism: 3
   # raybootd knows whether the cluster or the command failed: use --retries instead.
   backoffLimit: 0
-  # A pod that was started again would only wait for peers that are gone.
   podFailurePolicy:
     rules:
+      # A pod that was evicted or preempted is replaced, and --retries runs the command again.
+      - action: Ignore
+        onPodConditions: [{ type: DisruptionTarget, status: "True" }]
+      # Any other that was started again would only wait for peers that are gone.
       - action: FailJob
         onExitCodes: { containerName: node, operator: NotIn, values: [0] }
   template:
@@ -32,11 +35,7 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
-      # Service links would set RAYBOOTD_PORT to a URL.
-      enableServiceLinks: false
       automountServiceAccountToken: false
-      # raybootd's own grace is 30 s.
-      terminationGracePeriodSeconds: 75
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
@@ -46,8 +45,11 @@ spec:
           image: localhost/raybootd
           args:
             - run
-            - --peers=train-0.train
+            - --peers=train-[0-2].train
             - --nodes=3
+            # With three voters the head's pod may be evicted too.
+            - --voters=3
+            - --retries=3
             - --secret-file=/run/raybootd/secret
             - --
             - python
@@ -55,6 +57,10 @@ spec:
             - import ray; ray.init(); print(ray.cluster_resources())
           ports:
             - { name: agent, containerPort: 1280 }
+          # SIGTERM to one node would stop the whole run, as its user's wish. This makes an eviction the loss of a host.
+          lifecycle:
+            preStop:
+              exec: { command: [sh, -c, "kill -KILL $(cat /proc/1/task/1/children)"] }
           # /healthz ignores the cluster's state, so no other pod's trouble restarts this one.
           livenessProbe:
             httpGet: { path: /healthz, port: agent }

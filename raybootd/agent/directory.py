@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -14,10 +16,12 @@ from raybootd.core.protocol.messages import FORMAT, Find, Order, Sighting
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import chosen_by_user, outward
 from raybootd.host.folders import write_whole
+from raybootd.launchers import slurm
 from raybootd.net.client import Client
 from raybootd.net.signing import Foreign, Unreachable
 
 TIMEOUT = 5.0
+ASK_SLURM_AGAIN = 20.0
 T = TypeVar("T")
 Endpoint = tuple[str, int]
 
@@ -37,6 +41,10 @@ class Directory:
         # Where each rank last answered.
         self.known: dict[int, Endpoint] = {}
         self._plan = plan
+        # The name or address under which each peer has ever answered.
+        self._hosts: dict[int, str] = {}
+        self._node_addresses: asyncio.Task[dict[str, str]] | None = None
+        self._ask_slurm_at = 0.0
 
     def name(self, rank: int) -> str:
         peers = self._plan.peers
@@ -87,8 +95,41 @@ class Directory:
         return answers, silent
 
     async def discover(self, rank: int) -> Sighting:
-        """Try where that rank listens as a rule, and then all other places where it might, at once."""
+        """Under Slurm a node's name need not be in DNS, since Slurm itself goes by its NodeAddr."""
+        if not self._plan.peers:
+            return await self._try(rank, [await self._posted(rank)])
+        name = self._plan.peers[rank].host
+        try:
+            return await self._try_host(rank, self._hosts.get(rank, name))
+        except Unreachable as error:
+            if error.refused or rank in self._hosts or "SLURM_JOB_ID" not in os.environ:
+                raise
+            address = (await self._ask_slurm()).get(name)
+            if address and address != name:
+                return await self._try_host(rank, address)
+            # A container may hide all of Slurm. But a batch script's srun runs on the first node.
+            if not address and rank == 0 and (guess := os.environ.get("SLURM_LAUNCH_NODE_IPADDR")):
+                with contextlib.suppress(RaybootdError):
+                    return await self._try_host(rank, guess)
+            raise
 
+    async def _ask_slurm(self) -> dict[str, str]:
+        asked = self._node_addresses
+        if not asked or (asked.done() and not asked.result() and time.monotonic() > self._ask_slurm_at):
+            self._ask_slurm_at = time.monotonic() + ASK_SLURM_AGAIN
+            asking = asyncio.to_thread(slurm.node_addresses, dict(os.environ))
+            asked = self._node_addresses = asyncio.create_task(asking)
+        return await asyncio.shield(asked)
+
+    async def _try_host(self, rank: int, host: str) -> Sighting:
+        """Where that rank listens as a rule, and then all other places where it might."""
+        listed = self._plan.peers[rank].port
+        usual, *others = [(host, port) for port in ((listed,) if listed else self._plan.ports)]
+        sighting = await self._try(rank, [[usual], others])
+        self._hosts[rank] = host
+        return sighting
+
+    async def _try(self, rank: int, waves: list[list[Endpoint]]) -> Sighting:
         async def attempt(endpoint: Endpoint) -> tuple[Endpoint, Sighting | RaybootdError]:
             try:
                 sighting = await self.client.call(*endpoint, "/v1/find", Find(), Sighting, TIMEOUT)
@@ -104,7 +145,7 @@ class Directory:
 
         tasks = []
         try:
-            for places in await self._endpoints(rank):
+            for places in waves:
                 tasks += (wave := [asyncio.create_task(attempt(endpoint)) for endpoint in places])
                 for next_done in asyncio.as_completed(wave):
                     endpoint, result = await next_done
@@ -130,16 +171,17 @@ class Directory:
                     break
         return None
 
-    async def _endpoints(self, rank: int) -> list[list[Endpoint]]:
-        if self._plan.peers:
-            peer = self._plan.peers[rank]
-            usual, *others = [(peer.host, port) for port in ((peer.port,) if peer.port else self._plan.ports)]
-            return [[usual], others]
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            posting = msgspec.json.decode(await asyncio.to_thread(self._file(rank).read_bytes), type=_Posting)
-            if posting.addresses:
-                return [[(address, posting.port) for address in posting.addresses]]
-        raise Unreachable(f"rank {rank} has not written {self._file(rank)}")
+    async def _posted(self, rank: int) -> list[Endpoint]:
+        file = self._file(rank)
+        try:
+            posting = msgspec.json.decode(await asyncio.to_thread(file.read_bytes), type=_Posting)
+        except (FileNotFoundError, msgspec.DecodeError):
+            raise Unreachable(f"rank {rank} has not written {file}") from None
+        except OSError as error:
+            raise Unreachable(f"cannot read {file}: {error.strerror}") from None
+        if not posting.addresses:
+            raise Unreachable(f"rank {rank} has written no address into {file}")
+        return [(address, posting.port) for address in posting.addresses]
 
     def _file(self, rank: int) -> Path:
         return Path(

@@ -1,6 +1,5 @@
 """The checks of `doctor` that only this very node can make, since they depend on its user, limits and folders."""
 
-import contextlib
 import os
 
 from raybootd.agent.context import Context
@@ -21,6 +20,9 @@ def own_findings(context: Context) -> list[checks.Finding]:
         *surprises(context.plan, os.environ, context.folders.temp),
     ]
     if context.plan.settings.secret_file and (file := secret.named_file(context.plan.settings, os.environ)):
-        with contextlib.suppress(OSError):
+        try:
             findings.append(checks.secret_mode(file))
+        except OSError as error:
+            text = f"{file} cannot be looked at: {error.strerror}"
+            findings.append(checks.Finding("secret", "warning", text, "the next start will need it"))
     return findings

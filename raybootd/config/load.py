@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raybootd.config import secret, values
+from raybootd.config import secret, service_links, values
 from raybootd.config.settings import OPTIONS, Extras, Settings, flag, variable
 from raybootd.errors import UsageError
 
@@ -28,6 +28,8 @@ def load(flags: Flags, environ: Mapping[str, str]) -> tuple[Settings, dict[str, 
     for key in OPTIONS:
         if key in flags:
             found[key], origins[key] = parse(key, flags[key], flag(key)), "flag"
+        elif service_links.is_link(variable(key), environ):
+            continue
         elif text := environ.get(variable(key), "").strip():
             texts = [line for line in text.splitlines() if line.strip()] if OPTIONS[key].repeats else text
             found[key], origins[key] = parse(key, texts, variable(key)), f"variable {variable(key)}"

@@ -14,7 +14,7 @@ from raybootd.host.gpus import Gpus
 
 FEW_PROCESSES = 4096
 SMALL_SHM = 1 << 30
-_CAP_IPC_LOCK = 14
+_CAP_IPC_LOCK, _CAP_SYS_ADMIN = 14, 21
 LITTLE_DISK = 1 << 30
 # Under this many processes and threads, Ray does not even start.
 TOO_FEW_PROCESSES = 1024
@@ -69,21 +69,27 @@ def locked_memory() -> Finding:
     if (
         limit != resource.RLIM_INFINITY
         and any(Path("/sys/class/infiniband").glob("*"))
-        and not _may_lock_any()
+        and _CAP_IPC_LOCK not in _capabilities("CapEff")
     ):
         text = f"only {show_size(limit)} of memory may be locked, and NCCL needs no limit on a host with RDMA"
         remedy = "raise it with `ulimit -Hl`, LimitMEMLOCK=infinity, `--ulimit memlock=-1` or the capability IPC_LOCK"
+        # Outside a container the bounding set is full, and says nothing.
+        if _capabilities("CapBnd") & {_CAP_IPC_LOCK, _CAP_SYS_ADMIN} == {_CAP_IPC_LOCK}:
+            remedy = f"this container has IPC_LOCK, but that does not reach uid {os.geteuid()}; see docs/containers.md"
         return Finding("locked memory", "warning", text, remedy)
     return Finding("locked memory", "ok", "enough for this host's devices")
 
 
-def _may_lock_any() -> bool:
-    capabilities = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    return bool(int(capabilities, 16) >> _CAP_IPC_LOCK & 1)
+def _capabilities(kind: str) -> set[int]:
+    mask = int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0], 16)
+    return {bit for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 
 def disk(check: str, folder: Path) -> Finding:
-    free = shutil.disk_usage(folder).free
+    try:
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        return Finding(check, "fault", f"{folder} cannot be looked at: {error.strerror}", "mend its disk")
     text = f"{folder} has {show_size(free)} free"
     return (
         Finding(check, "ok", text)
@@ -108,14 +114,7 @@ def vllm_address(address: str) -> list[Finding]:
     if (wished := os.environ.get("VLLM_HOST_IP") or address) == address:
         return []
     text = f"VLLM_HOST_IP is {wished}, but Ray has {address}, so vLLM would wait for ever for its node"
-    return [
-        Finding(
-            "address",
-            "warning",
-            text,
-            "unset it, or give this node's own address in a network that all share",
-        )
-    ]
+    return [Finding("address", "warning", text, "the job gets Ray's address instead")]
 
 
 def secret_mode(file: Path) -> Finding:

@@ -3,28 +3,80 @@
 import contextlib
 import os
 import re
+import subprocess
 from collections.abc import Mapping, MutableMapping
 from pathlib import Path
 
 from raybootd.config.plan import Launch
+from raybootd.core.hostlist import expand
 
 _CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 USUAL_KILL_WAIT = 30.0
+SINFO_LIMIT = 10.0
 GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 
 
+def _config(environ: Mapping[str, str]) -> Path | None:
+    """None in a container that hides it."""
+    files = filter(None, (environ.get("SLURM_CONF"), *_CONFIG_FILES))
+    return next((Path(file) for file in files if os.access(file, os.R_OK)), None)
+
+
+def _read_config(file: Path, depth: int = 0) -> str:
+    """With the files that it includes, and without comments. Raises OSError if one cannot be read."""
+    text = re.sub(r"#.*", "", file.read_text(errors="replace")).replace("\\\n", " ")
+    return re.sub(
+        r"(?im)^[ \t]*include\s+(\S+)",
+        lambda line: _read_config(file.parent / line[1], depth + 1) if depth < 8 else "",
+        text,
+    )
+
+
 def kill_wait(environ: Mapping[str, str]) -> float | None:
-    """Seconds from SIGTERM to SIGKILL when a job is cancelled. None in a container that hides Slurm's config."""
-    for file in (environ.get("SLURM_CONF"), *_CONFIG_FILES):
-        with contextlib.suppress(OSError):
-            text = Path(file or "").read_text(errors="replace")
-            if found := re.findall(r"^\s*KillWait\s*=\s*(\d+)", text, re.MULTILINE | re.IGNORECASE):
-                return float(found[-1])
-            # An included file may set it.
-            return (
-                None if re.search(r"^\s*include\b", text, re.MULTILINE | re.IGNORECASE) else USUAL_KILL_WAIT
-            )
+    """Seconds from SIGTERM to SIGKILL when a job is cancelled. None if Slurm's config cannot be read."""
+    with contextlib.suppress(OSError):
+        if file := _config(environ):
+            found = re.findall(r"(?im)^\s*KillWait\s*=\s*(\d+)", _read_config(file))
+            return float(found[-1]) if found else USUAL_KILL_WAIT
     return None
+
+
+def node_addresses(environ: Mapping[str, str]) -> dict[str, str]:
+    """Each node's NodeAddr, by which Slurm reaches it whether or not its name is in DNS. It blocks.
+
+    Empty if nothing tells. The controller comes last, since thousands of nodes may ask at once.
+    """
+    aliases = re.findall(r"([^:,]+):(?:\[([^\]]+)\]|([^:,]+))[^,]*", environ.get("SLURM_NODE_ALIASES", ""))
+    found = {name.lower(): bracketed or plain for name, bracketed, plain in aliases}
+    return found or _configured_addresses(environ) or _ask_for_addresses(environ)
+
+
+def _configured_addresses(environ: Mapping[str, str]) -> dict[str, str]:
+    """Empty unless the config has them for all of the job's nodes, as it has not for those of a cloud."""
+    found: dict[str, str] = {}
+    with contextlib.suppress(OSError, ValueError):
+        file = _config(environ)
+        for line in re.findall(r"(?im)^\s*NodeName\s*=.*", _read_config(file) if file else ""):
+            keys = dict(re.findall(r'(\w+)\s*=\s*"?([^\s"]+)', line.lower()))
+            if addresses := keys.get("nodeaddr") or keys.get("nodehostname"):
+                pairs = zip(expand(keys["nodename"]), expand(addresses), strict=False)
+                found |= {name.host: address.host for name, address in pairs}
+        if all(node.host in found for node in expand(environ.get("SLURM_JOB_NODELIST", ""))):
+            return found
+    return {}
+
+
+def _ask_for_addresses(environ: Mapping[str, str]) -> dict[str, str]:
+    line = ["sinfo", "--noheader", "--Node", "--all", "--format=%N %o"]
+    line += [f"--nodes={nodes}"] if (nodes := environ.get("SLURM_JOB_NODELIST")) else []
+    # A user's SINFO_PARTITION would hide nodes.
+    plain = {name: value for name, value in environ.items() if not name.startswith("SINFO_")}
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        asked = subprocess.run(
+            line, env=plain, capture_output=True, text=True, timeout=SINFO_LIMIT, check=True
+        )
+        return dict(re.findall(r"(?m)^(\S+) (\S+)", asked.stdout.lower()))
+    return {}
 
 
 def lacks_gpus(launch: Launch, environ: Mapping[str, str]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from raybootd.config import values
+from raybootd.config import service_links, values
 from raybootd.config.settings import Settings
 from raybootd.core import hostlist
 from raybootd.core.hostlist import Peer
@@ -24,7 +24,9 @@ class Variables:
         self._read: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
-        return bool(self._environ.get(name, "").strip())
+        return bool(self._environ.get(name, "").strip()) and not service_links.breaks_a_program(
+            name, self._environ
+        )
 
     def error(self, problem: str) -> UsageError:
         read = ", ".join(f"{name}={text[:60]!r}" for name, text in self._read.items())

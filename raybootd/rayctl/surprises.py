@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from raybootd import consent
-from raybootd.config import secret
+from raybootd.config import secret, service_links
 from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
 from raybootd.config.settings import OPTIONS, Settings, flag, variable
+from raybootd.host import devices
 from raybootd.host.checks import Finding
 from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
@@ -43,7 +44,9 @@ def surprises(plan: Plan, environ: Mapping[str, str], temp: Path | None) -> list
     if wished and temp and not temp.resolve().is_relative_to(Path(wished).resolve()):
         text = f"RAY_TMPDIR={wished} is not a writable folder on a local disk, so Ray's files go to {temp}"
         found.append((text, "give a local one; --log-dir copies logs to a shared one"))
-    return [Finding("settings", "warning", text, remedy) for text, remedy in found]
+    return [Finding("settings", "warning", text, remedy) for text, remedy in found] + devices.findings(
+        environ
+    )
 
 
 def _variables(plan: Plan, environ: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -54,7 +57,7 @@ def _variables(plan: Plan, environ: Mapping[str, str]) -> list[tuple[str, str]]:
     found = [(f"{name} is ignored", remedy) for name, remedy in replaced.items() if environ.get(name)]
     known = [*map(variable, OPTIONS), *_OWN_VARIABLES]
     for name in sorted(environ.keys() - known):
-        if name.startswith("RAYBOOTD_"):
+        if name.startswith("RAYBOOTD_") and not service_links.is_link(name, environ):
             found.append(
                 (f"{name} is not a setting", suggestion(name, known).removeprefix("; ") or "unset it")
             )

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from raybootd.core.hostlist import expand
-from tests.conftest import need, need_cgroup_v1, open_net
+from tests.conftest import need, need_cgroup_v1, need_module, open_net
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, ROOT, until
 
 DEPLOY = ROOT / "deploy" / "slurm"
@@ -56,6 +57,25 @@ def test_srun_with_nothing_else_to_say_gives_ray_the_allocation(slurm):
     assert seen["env"]["SLURM_JOB_NUM_NODES"] == "3"
 
 
+def test_ray_train_runs_encrypted_with_no_flag_where_only_slurm_knows_the_nodes_addresses(slurm):
+    need_module("torch")
+    names = slurm.folder / "etc-hosts"
+    before = names.read_text()
+    # As where slurmd fetches its config, so that the controller must be asked.
+    hidden = slurm.folder / "no-addresses.conf"
+    hidden.write_text(re.sub(r"NodeAddr=\S+", "", Path(slurm.env["SLURM_CONF"]).read_text()))
+    script = slurm.folder / "train.py"
+    example = (ROOT / "examples" / "train.py").read_text()
+    script.write_text(f"{example}print('TLS:', os.environ['RAY_USE_TLS'])\n")
+    names.write_text("127.0.0.1 localhost\n10.77.0.1 login\n")
+    try:
+        assert "all 2" in slurm.login.sh(f"srun -N2 env SLURM_CONF={hidden} raybootd doctor")
+        out = slurm.login.sh(f"srun -N2 raybootd run -- python {script} {slurm.folder}/runs")
+    finally:
+        names.write_text(before)
+    assert ("trained: {'loss'" in out, "TLS: 1" in out) == (True, True)
+
+
 def test_config_and_doctor_know_slurm_and_a_missing_srun_is_named(slurm):
     assert slurm.login.sh("srun -N2 raybootd config").count("launcher: Slurm") == 2
     report = json.loads(slurm.login.sh("srun -N3 raybootd doctor --json"))
@@ -70,7 +90,7 @@ def test_two_jobs_share_hosts_and_scancel_lets_one_checkpoint(slurm):
     script = f"trap 'python {JOBS}/alive.py >checkpoint; exit 0' TERM; touch began-$SLURM_JOB_ID; while :; do sleep 0.1; done"
     options = ("-N2", "-w", "node[0-1]", "--mem=1900", "--wrap")
     (slurm.folder / "job.sh").write_text(script)
-    line = f"trap : TERM; srun raybootd run --tls {' '.join(NO_DASHBOARD)} -- bash job.sh"
+    line = f"trap : TERM; srun raybootd run {' '.join(NO_DASHBOARD)} -- bash job.sh"
     first, second = Job(slurm, *options, line), Job(slurm, *options, line)
     until(lambda: len(list(slurm.folder.glob("began-*"))) == 2, timeout=150)
     assert "say which with --cluster" in slurm[0].raybootd("status", check=False).stderr

@@ -1,24 +1,30 @@
 """The checks of `doctor`, as a node starts. Ray waits for those of the hardware; the rest are said in passing."""
 
-import contextlib
-
 from raybootd.agent.checks.hardware import Hardware
 from raybootd.agent.context import Context
 from raybootd.agent.findings import own_findings
 from raybootd.config.plan import Plan
-from raybootd.core.protocol.events import HostChecked
+from raybootd.core.protocol.events import HostChecked, Noticed
 from raybootd.core.protocol.messages import Fault
-from raybootd.host import checks, gpus, limits
+from raybootd.host import checks, devices, gpus, limits
 
 
 async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | None) -> HostChecked:
     """`found` is None for a node that an earlier agent has checked already."""
     plan, me, name = context.plan, context.me, context.snapshot.name
     if me.first_agent and not (plan.local_nodes and me.rank):
-        with contextlib.suppress(OSError):
-            for finding in await context.disk.run(own_findings, context):
-                if finding.level != "ok" and not _is_harmless(finding, plan):
-                    context.journal.say(f"{name}: {finding}", "warning")
+        try:
+            findings = await context.disk.run(own_findings, context)
+        except OSError as error:
+            findings = [
+                checks.Finding("host", "warning", f"this host could not be checked: {error.strerror}")
+            ]
+        for finding in findings:
+            if finding.check == devices.CHECK and finding.level != "ok":
+                # The head says it too, since its output is the one that people read.
+                context.post(Noticed(Fault(name, finding.check, finding.text, minor=True), finding.remedy))
+            elif finding.level != "ok" and not _is_harmless(finding, plan):
+                context.journal.say(f"{name}: {finding}", "warning")
     await hardware.start()
     exempt = plan.settings.dedicated_head and me.rank == 0
     if plan.settings.gpus is not None and found and not (exempt or context.snapshot.report.quarantine):

@@ -1,0 +1,21 @@
+# Lets NCCL lock memory for RDMA, in the Job or the StatefulSet:
+#   kubectl patch --local -f MANIFEST --patch-file rdma.yaml -o yaml
+# Kubernetes gives a capability to root alone. So the container starts as root, and setpriv hands IPC_LOCK on to uid
+# 10001 before anything of raybootd's runs. The namespace must allow that: IPC_LOCK is beyond the baseline level.
+spec:
+  template:
+    spec:
+      containers:
+        - name: node
+          command:
+            - setpriv
+            - --reuid=10001
+            - --regid=10001
+            - --keep-groups
+            - --inh-caps=+ipc_lock
+            - --ambient-caps=+ipc_lock
+            - raybootd
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            capabilities: { drop: [ALL], add: [IPC_LOCK, SETUID, SETGID] }
