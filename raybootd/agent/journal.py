@@ -2,42 +2,71 @@
 
 import asyncio
 import contextlib
+import logging.handlers
 import os
+import queue
+import select
 import sys
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from raybootd.core.protocol.effects import Level, Record, Say
 from raybootd.core.protocol.messages import FORMAT, Fault
-from raybootd.host.journals import Entry, append
-from raybootd.host.threads import Lane
+from raybootd.host.journals import Entry, Writer, as_record
 
 _PRIORITY = {"info": 6, "warning": 4, "error": 3}
 # In a log, a progress line is written only this often, and more rarely while it stays the same.
 _PROGRESS_GAP = 3.0
 _REPEAT_GAP = 60.0
-# Lines that may wait for a terminal or a disk. Later ones are dropped.
+# Lines that may wait for a terminal or a disk. Later ones are dropped, and counted.
 _BACKLOG = 10_000
 _FLUSH_LIMIT = 1.0
+_RETRY_AFTER = 0.2
 _ERASE_LINE = "\r\x1b[K"
 
 
-class _Output:
-    def __init__(self, write: Callable[[bytes], object]) -> None:
-        self._write, self._lane, self._room = write, Lane(_FLUSH_LIMIT), threading.Semaphore(_BACKLOG)
+class _Screen(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        """Not through `sys.stderr`, whose lock a stalled write would hold. A terminal that has gone needs no lines."""
+        data = record.msg.encode(errors="replace")
+        with contextlib.suppress(OSError):
+            while data:
+                select.select([], [2], [])
+                data = data[os.write(2, data) :]
 
-    def put(self, data: bytes) -> None:
-        if self._room.acquire(blocking=False):
-            # An error stays in the future: the terminal may have gone, or the disk be full.
-            self._lane.submit(self._write, data).add_done_callback(lambda _: self._room.release())
+
+class _Output(logging.handlers.QueueListener):
+    def __init__(self, handler: logging.Handler, note: Callable[[Say], str]) -> None:
+        self._lines: queue.Queue[logging.LogRecord] = queue.Queue()
+        super().__init__(self._lines, handler)
+        self._note, self._dropped = note, 0
+        self.start()
+
+    def put(self, text: str) -> None:
+        if self._lines.qsize() >= _BACKLOG:
+            self._dropped += 1
+            return
+        if dropped := self._dropped:
+            self._dropped, said = 0, Say(f"{dropped} lines could not be written here", "warning")
+            self._lines.put(as_record(self._note(said)))
+        self._lines.put(as_record(text))
+
+    def handle(self, record: logging.LogRecord) -> None:
+        """A line waits for a disk that is full, and then begins anew, since half of it may be there."""
+        while True:
+            with contextlib.suppress(OSError):
+                return self.handlers[0].emit(record)
+            record.msg = "\n" + record.msg.lstrip()
+            time.sleep(_RETRY_AFTER)
 
     async def flush(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            await self._lane.run(lambda: None)
+        deadline = time.monotonic() + _FLUSH_LIMIT
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
 
 
 class Journal:
@@ -47,47 +76,33 @@ class Journal:
         self._live = sys.stderr.isatty() and not self._json
         stream = os.fstat(2)
         self._journald = os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-        self._file, self._screen = (
-            _Output(lambda line: append(folder, line)),
-            _Output(lambda data: os.write(2, data)),
-        )
+        self._file = _Output(Writer(folder), self._json_line)
+        self._screen = _Output(_Screen(), lambda said: self.line(said) + "\n")
         self._progress = self._progress_said = ""
         self._progress_said_at = time.monotonic()
         self._on_screen = False
 
-    def _entry(self, said: Say) -> Entry:
-        text = said.message.encode(errors="replace").decode()
-        return Entry(
-            FORMAT,
-            time.time(),
-            self._name(),
-            said.level,
-            said.kind,
-            text,
-            said.fault,
-            said.code,
-            said.seconds,
-        )
+    def _json_line(self, said: Say, **event: Any) -> str:
+        text, facts = said.message.encode(errors="replace").decode(), (said.fault, said.code, said.seconds)
+        entry = Entry(FORMAT, time.time(), self._name(), said.level, said.kind, text, *facts)
+        return msgspec.json.encode(msgspec.structs.replace(entry, **event)).decode()
 
     def write(self, said: Say) -> None:
-        self._file.put(msgspec.json.encode(self._entry(said)) + b"\n")
+        self._file.put(self._json_line(said))
         if said.shown:
             self._show(self.line(said) + "\n")
 
     def record(self, record: Record) -> None:
-        entry = self._entry(Say(record.message, seconds=record.seconds_ago))
-        entry = msgspec.structs.replace(
-            entry, kind="event", event=record.kind, about=record.node, user=record.user
+        said = Say(record.message, seconds=record.seconds_ago)
+        self._file.put(
+            self._json_line(said, kind="event", event=record.kind, about=record.node, user=record.user)
         )
-        self._file.put(msgspec.json.encode(entry) + b"\n")
 
     def say(self, message: str, level: Level = "info") -> None:
         self.write(Say(message, level))
 
     def line(self, said: Say) -> str:
-        text = f"raybootd: {' '.join(said.message.splitlines())}"
-        if self._json:
-            text = msgspec.json.encode(self._entry(said)).decode()
+        text = self._json_line(said) if self._json else f"raybootd: {' '.join(said.message.splitlines())}"
         return f"<{_PRIORITY[said.level]}>{text}" if self._journald else text
 
     def show_log(self, fault: Fault) -> None:
@@ -99,7 +114,7 @@ class Journal:
         erase = _ERASE_LINE if self._on_screen or not stays else ""
         self._on_screen = not stays
         if erase or text:
-            self._screen.put((erase + text).encode(errors="replace"))
+            self._screen.put(erase + text)
 
     def progress(self, text: str) -> None:
         """Live on a terminal, sparse in a log. An empty text ends it."""

@@ -1,13 +1,17 @@
 """Reading journals where no cluster can be asked: those on this host, or their copies in --log-dir."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from raybootd import access
 from raybootd.cli.parser import Arguments
 from raybootd.errors import RaybootdError, UsageError
-from raybootd.host.journals import LAST_SEEN, PATTERN, Entry, entries, last_seen
+from raybootd.host import order
+from raybootd.host.journals import LAST_SEEN, PATTERN, Entry, entries, last_seen, order_file
 from raybootd.net.signing import Foreign
 
 # The entries of one life of one node, in order.
@@ -40,27 +44,45 @@ def of_latest_cluster(args: Arguments) -> list[Journal]:
         raise RaybootdError(
             f"there is no journal {f'under {args.log_dir}' if args.log_dir else 'on this host; try --log-dir'}"
         )
-    clusters = [[_joined(parts) for parts in cluster.values()] for cluster in lives.values()]
-    return max(clusters, key=lambda journals: max(journal[-1].time for journal in journals))
+    clusters = [_in_order(cluster, are_copies=bool(args.log_dir)) for cluster in lives.values()]
+    return max(clusters, key=lambda journals: max(order.by_time(journal[-1].time) for journal in journals))
+
+
+def _in_order(lives: dict[Path, list[Journal]], are_copies: bool) -> list[Journal]:
+    """Readers go by time. So a life whose clock was ahead is moved back, to before the one that followed it."""
+    journals = {life: _joined(parts) for life, parts in lives.items()}
+
+    def age(life: Path) -> tuple[Path, int, tuple[bool, float]]:
+        known = [] if are_copies else [Path(name).name for name in order.recorded(order_file(life))]
+        place = known.index(life.name) if life.name in known else len(known)
+        return life.parent, place, order.by_time(journals[life][0].time)
+
+    for later, life in itertools.pairwise(sorted(journals, key=age, reverse=True)):
+        if life.parent == later.parent and journals[life][0].time > journals[later][0].time:
+            ahead = journals[life][-1].time - journals[later][0].time + 1
+            journals[life] = [replace(entry, time=entry.time - ahead) for entry in journals[life]]
+    return list(journals.values())
 
 
 def _joined(parts: list[Journal]) -> Journal:
-    journal = [entry for part in sorted(parts, key=lambda part: part[0].time) for entry in part]
+    journal = [
+        entry for part in sorted(parts, key=lambda part: order.by_time(part[0].time)) for entry in part
+    ]
     written = [entry for entry in journal if entry.message != LAST_SEEN]
-    seen = max(journal, key=lambda entry: entry.time)
+    seen = max(journal, key=lambda entry: order.by_time(entry.time))
     ended = any(entry.kind == "outcome" for entry in written)
     return written + [seen] * (seen.message == LAST_SEEN and not ended)
 
 
 def _files(args: Arguments) -> Iterator[tuple[str, Path, bytes]]:
     wanted = args.flags.get("cluster")
-    if not args.log_dir:
-        for node in access.local_nodes(args.flags, access.settings_of(args.flags)):
-            for file in node.glob(f"logs/*/{PATTERN}"):
-                yield node.parent.name, file.parent, file.read_bytes()
-        return
     from raybootd.sidecars.destination import read_all
 
+    if not args.log_dir:
+        for node in access.local_nodes(args.flags, access.settings_of(args.flags)):
+            for path, data in read_all(str(node), f"logs/*/{PATTERN}"):
+                yield node.parent.name, Path(path).parent, data
+        return
     for path, data in read_all(args.log_dir, f"*/*/*/{PATTERN}") or read_all(args.log_dir, f"*/*/{PATTERN}"):
         if wanted in (None, cluster := Path(path).parts[-4]):
             yield cluster, Path(path).parent, data

@@ -1,6 +1,7 @@
 """The journal's file: one JSON object a line, in the log folder of each life of a node."""
 
-import contextlib
+import fnmatch
+import logging.handlers
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +10,13 @@ import msgspec
 
 from raybootd.core.protocol.messages import FORMAT, Fault
 from raybootd.errors import UNAVAILABLE
+from raybootd.host import order
 
 FILE = "journal.jsonl"
-# A file that has reached this size gets the time in its name, and this many such files are kept for each life.
+# A file that has reached this size gets the next number in its name, and this many such files are kept for each life.
 FILE_BYTES = 8 << 20
 KEPT_FILES = 3
-ROTATED = "journal-*.jsonl"
+ROTATED = "journal-[0-9]*.jsonl"
 # In --log-dir, a later file of the same name ends in ~2, ~3 and so on.
 PATTERN = "journal*.jsonl*"
 # Only in --log-dir: one line, which the copier keeps writing anew while the node lives.
@@ -48,13 +50,44 @@ def entries(data: bytes) -> Iterator[Entry]:
             continue  # a host that lost power leaves half a line
 
 
-def append(folder: Path, line: bytes) -> None:
-    file = folder / FILE
-    with contextlib.suppress(FileNotFoundError):
-        if file.stat().st_size >= FILE_BYTES:
-            file.rename(folder / ROTATED.replace("*", str(time.time_ns())))
-    with file.open("ab") as stream:
-        stream.write(line)
+def find(folder: Path, pattern: str) -> list[Path]:
+    """As `Path.glob`, which takes a folder that cannot be read for an empty one."""
+    first, _, rest = pattern.partition("/")
+    try:
+        found = sorted(path for path in folder.iterdir() if fnmatch.fnmatchcase(path.name, first))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [each for path in found for each in find(path, rest)] if rest else found
+
+
+def _number(file: Path) -> int:
+    return int(file.stem.partition("-")[2])
+
+
+def rotated(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return sorted(find(folder, ROTATED), key=_number)
+
+
+class Writer(logging.handlers.RotatingFileHandler):
+    """It renames a full file once, and deletes none: that waits until the file has been copied."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / FILE, maxBytes=FILE_BYTES, backupCount=1, encoding="utf-8", delay=True)
+        self.namer = lambda _: f"{folder}/journal-{max(map(_number, rotated(folder)), default=0) + 1}.jsonl"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        finally:
+            self.close()  # its folder may be deleted and made again
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise
+
+
+def as_record(text: str) -> logging.LogRecord:
+    return logging.makeLogRecord({"msg": text})
 
 
 def last_seen(node: str, when: float) -> Entry:
@@ -66,13 +99,22 @@ def write_outcome(folder: Path, node: str, reason: str) -> None:
     fault = Fault(node, "agent", reason, time.time())
     entry = Entry(FORMAT, fault.time, node, "error", "outcome", str(fault), fault, UNAVAILABLE)
     folder.mkdir(parents=True, exist_ok=True)
-    append(folder, msgspec.json.encode(entry) + b"\n")
+    Writer(folder).emit(as_record(msgspec.json.encode(entry).decode()))
+
+
+def order_file(life: Path) -> Path:
+    return life.parent.with_suffix(".order")
+
+
+def earlier_lives(life: Path) -> list[Path]:
+    """Their folders lie beside that of the present one. The oldest first."""
+    found = {life, *(path for path in find(life.parent, "*") if path.is_dir())}
+    return order.as_first_seen(found, order_file(life), newest=life)[:-1]
 
 
 def ended_abruptly(logs: Path) -> float | None:
     """When the life before the one that logs to this folder was last seen, if it ended with no outcome."""
-    earlier = [file for file in logs.parent.glob(f"*/{FILE}") if file.parent != logs]
-    last = max(earlier, key=lambda file: file.stat().st_mtime, default=None)
+    last = next((file for life in reversed(earlier_lives(logs)) for file in find(life, FILE)), None)
     if last is None or any(entry.kind == "outcome" for entry in entries(last.read_bytes())):
         return None
-    return max(last.stat().st_mtime, last.parent.stat().st_mtime)
+    return min(max(last.stat().st_mtime, last.parent.stat().st_mtime), time.time())

@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 from raybootd.core.protocol.ray_names import RAYLET
+from raybootd.host import order
 
 TAIL_LINES = 15
 TAIL_BYTES = 64 * 1024
@@ -31,12 +32,15 @@ def open_to_drivers(folder: str) -> None:
 
 
 def end_of(file: Path, size: int = TAIL_BYTES) -> str:
+    """For a log that cannot be read, a line that says so."""
     try:
         with file.open("rb") as stream:
-            stream.seek(max(0, file.stat().st_size - size))
-            return stream.read().decode(errors="replace")
-    except OSError:
+            stream.seek(max(0, os.fstat(stream.fileno()).st_size - size))
+            return stream.read(size).decode(errors="replace")
+    except FileNotFoundError:
         return ""
+    except OSError as error:
+        return f"(its log cannot be read: {error.strerror})"
 
 
 def tail(file: Path | None) -> tuple[str, ...]:
@@ -54,13 +58,13 @@ def last_error(lines: tuple[str, ...]) -> str:
 def log_of(process: str, folder: str) -> Path | None:
     """The one that was written last: each restart in a session numbers its own."""
     pattern = re.compile(rf"{re.escape(process)}(\.\d+)?\.(out|err|log)")
-    try:
-        files = [
-            file for file in Path(folder).iterdir() if pattern.fullmatch(file.name) and file.stat().st_size
-        ]
-        return max(files, key=lambda file: file.stat().st_mtime, default=None) if folder else None
-    except OSError:
-        return None
+    written = {}
+    with contextlib.suppress(OSError):
+        for file in Path(folder).iterdir() if folder else ():
+            with contextlib.suppress(FileNotFoundError):  # it has been rotated
+                if pattern.fullmatch(file.name) and (found := file.stat()).st_size:
+                    written[file] = order.by_time(found.st_mtime)
+    return max(written, key=written.__getitem__, default=None)
 
 
 def raylet_output(folder: str) -> Path | None:

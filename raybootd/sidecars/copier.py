@@ -1,32 +1,45 @@
 """Copying folders of growing files, so that rotation, truncation and a restart of the copier lose nothing.
 
-A file is known by its inode, so it keeps its copy when it is renamed. When its beginning is no
-longer what was copied, or another file takes its name, the new bytes go to `NAME~2`, `NAME~3` and so on.
-So do those after each `trim.PART` bytes, since the file is then cut.
+A log is known by its inode, so it keeps its copy when it is rotated. When its beginning is no longer what was
+copied, or another log takes its name, the new bytes go to `NAME~2`, `NAME~3` and so on. Any other file, such
+as a profiler's report, may change anywhere: it is known by its name, and its copy is replaced whole.
 """
 
 import contextlib
 import itertools
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from raybootd.core.protocol.messages import FORMAT
-from raybootd.sidecars import trim
+from raybootd.host import order
+from raybootd.sidecars import ray_files, trim
 from raybootd.sidecars.destination import Destination
 
 SEAM = 64
 # Where each write is of the whole file: between flushes, once it has grown by this share, or this long has passed.
 REWRITE_GROWTH = 0.1
 REWRITE_AFTER = 120.0
+# To a folder, that wait is a second for each so many bytes.
+REWRITE_RATE = 50 << 20
+# Where nothing can be appended, a log goes on under its next name past this size, so that a flush stays short.
+PART = 128 << 20
+_LOG = re.compile(r"(.*\.(?P<text>log|out|err|jsonl)|[^.]*)(\.[\d_-]+)?", re.DOTALL)
+_MOST_FAILED_WRITES = 10
+
+# A prefix, and a log's inode or another file's path from its folder.
+Key = tuple[str, int | str]
 
 
 @dataclass(slots=True)
 class _Copy:
     name: str
+    # Where in the source it begins.
+    start: int = 0
     # -1 until the destination has been asked.
     size: int = -1
     changed_ns: int = 0
@@ -34,37 +47,64 @@ class _Copy:
     seam: bytes = b""
     written_at: float = 0.0
 
+    def is_current(self, found: os.stat_result) -> bool:
+        return 0 <= self.size == found.st_size - self.start and self.changed_ns == found.st_mtime_ns
+
+
+def _key(prefix: str, relative: str, found: os.stat_result) -> Key:
+    return prefix, found.st_ino if _LOG.fullmatch(relative.rpartition("/")[2]) else relative
+
+
+def _stem(name: str) -> str:
+    """What rotation leaves of a name."""
+    return re.split(r"[.~]", name.rpartition("/")[2])[0]
+
 
 class Copier:
     def __init__(self, destination: Destination, index: Path) -> None:
         """`index` is a local file that remembers which copy is whose."""
         self._destination, self._index = destination, index
-        self._copies: dict[tuple[str, int], _Copy] = {}
+        self._copies: dict[Key, _Copy] = {}
         self.bytes_written = 0
         # The prefixes of a node's earlier lives. The index of their copies may have gone with a reboot.
         self.resumed: set[str] = set()
-        with contextlib.suppress(FileNotFoundError), index.open() as lines:
+        with contextlib.suppress(FileNotFoundError), index.open(errors="replace") as lines:
             for line in lines:
-                with contextlib.suppress(ValueError):  # a full disk leaves half a line
-                    _, prefix, inode, name = json.loads(line)
-                    self._copies[prefix, inode] = _Copy(name)
+                with contextlib.suppress(ValueError, TypeError):  # a full disk leaves half a line
+                    _, prefix, which, *copy = json.loads(line)
+                    self._copies[prefix, which] = _Copy(*copy)
 
     def copy(self, folders: dict[str, Path], flush: bool) -> bool:
-        """One pass over each folder, to its prefix. False if a rewrite was put off. A file that fails stops no other."""
+        """One pass over each folder, to its prefix. False if a file was put off. One that fails stops no other."""
         self._notice_loss()
-        whole, errors = True, []
-        for prefix, folder in folders.items():
-            for entry, relative in trim.files(str(folder)):
-                try:
-                    whole &= self._copy_file(prefix, entry, relative, flush)
-                except OSError as error:
-                    if os.path.exists(entry.path):  # noqa: PTH110
-                        errors.append(error)
-                    if len(errors) > 10:
-                        raise
+        errors: list[OSError] = []
+        changed = [
+            (found.st_size > PART, prefix, path, relative)
+            for prefix, folder in folders.items()
+            for path, relative, found in trim.files(str(folder), errors=errors)
+            if not self._is_copied(prefix, relative, found)
+        ]
+        whole, failed_writes = True, 0
+        # Large files go last, so that they keep no last words back.
+        for _, prefix, path, relative in sorted(changed, key=lambda item: item[0]):
+            try:
+                with Path(path).open("rb") as source:
+                    whole &= self._copy_file(prefix, relative, source, flush)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and error.filename == path:
+                    whole = False  # it may have been renamed
+                    continue
+                errors.append(error)
+                if (failed_writes := failed_writes + (error.filename != path)) > _MOST_FAILED_WRITES:
+                    raise
         if errors:
             raise errors[0]
         return whole
+
+    def has_all(self, prefix: str, folder: Path) -> bool:
+        """Ask the destination itself, before the folder is deleted. The next pass copies what it lacks."""
+        self._check(prefix)
+        return all(self._is_copied(prefix, name, found) for _, name, found in trim.files(str(folder)))
 
     def forget(self, prefix: str) -> None:
         """That folder is gone for good."""
@@ -72,33 +112,46 @@ class Copier:
 
     def delete_copied(self, prefix: str, folder: Path) -> None:
         """Bring the folder within its bounds, with files whose copy is whole."""
+        checked = False
 
-        def is_copied(found: os.stat_result) -> bool:
-            copy = self._copies.get((prefix, found.st_ino))
-            return found.st_size == 0 or (copy is not None and copy.size == found.st_size)
+        def is_copied(found: trim.Found) -> bool:
+            nonlocal checked
+            if not checked:
+                self._check(prefix)
+                checked = True
+            return self._is_copied(prefix, str(found[0].relative_to(folder)), found[1])
 
-        if trim.delete_oldest(folder, is_copied):
-            left = {entry.inode() for entry, _ in trim.files(str(folder))}
-            self._keep(
-                {key: copy for key, copy in self._copies.items() if key[0] != prefix or key[1] in left}
-            )
+        trim.bound_journal(folder, is_copied)
+        trim.bound_chatter(folder, is_copied)
+        left = {_key(prefix, name, found) for _, name, found in trim.files(str(folder))}
+        self._keep({key: copy for key, copy in self._copies.items() if key[0] != prefix or key in left})
 
-    def delete_oldest_copies(self, prefix: str) -> None:
-        """Bring the copies under it within their bounds. Those of files that are still here stay."""
-        listing = sorted(self._destination.listing(prefix))
-        count, size = len(listing), sum(size for _, size, _ in listing)
-        growing = {copy.name for copy in self._copies.values()}
-        for _, file_size, name in listing:
-            if (count > trim.MOST_COPIED_FILES or size > trim.MOST_COPIED_BYTES) and name not in growing:
+    def delete_oldest_copies(self, prefix: str) -> int:
+        """Bring a node's copies of Ray's chatter within their bounds. Returns how many were deleted."""
+        here = {copy.name for copy in self._copies.values()}
+        live = {key[0] for key in self._copies}
+        chatter = []
+        for changed, size, name in self._destination.listing(prefix):
+            session, _, relative = name.removeprefix(f"{prefix}/").partition("/")
+            if ray_files.is_chatter(relative.partition("~")[0]):
+                age = f"{prefix}/{session}" in live, order.by_name(session), order.by_time(changed)
+                chatter.append((age, size, name))
+        count, size = len(chatter), sum(size for _, size, _ in chatter)
+        for _, file_size, name in sorted(chatter):
+            if (count > trim.MOST_COPIED_FILES or size > trim.MOST_COPIED_BYTES) and name not in here:
                 self._destination.delete(name)
                 count, size = count - 1, size - file_size
+        return len(chatter) - count
 
-    def _keep(self, copies: dict[tuple[str, int], _Copy]) -> None:
-        self._copies = copies
-        lines = (json.dumps([FORMAT, *key, copy.name]) + "\n" for key, copy in self._copies.items())
-        draft = self._index.with_suffix(".draft")
-        draft.write_text("".join(lines))
-        draft.replace(self._index)
+    def _is_copied(self, prefix: str, relative: str, found: os.stat_result) -> bool:
+        copy = self._copies.get(_key(prefix, relative, found))
+        return found.st_size == 0 or (copy is not None and copy.is_current(found))
+
+    def _check(self, prefix: str) -> None:
+        sizes = {name: size for _, size, name in self._destination.listing(prefix)}
+        for key, copy in self._copies.items():
+            if key[0] == prefix and sizes.get(copy.name) != copy.size:
+                copy.size = -1
 
     def _notice_loss(self) -> None:
         """A destination that has vanished must get the files that no longer change, too."""
@@ -107,66 +160,94 @@ class Copier:
             for copy in self._copies.values():
                 copy.size = -1
 
-    def _copy_file(self, prefix: str, entry: os.DirEntry[str], relative: str, flush: bool) -> bool:
-        found = os.lstat(entry.path)
-        copy = self._copies.get((prefix, found.st_ino))
-        if found.st_size == 0 or (
-            copy and (copy.size, copy.changed_ns) == (found.st_size, found.st_mtime_ns)
-        ):
-            return True
-        with Path(entry.path).open("rb") as source:
-            found = os.fstat(source.fileno())
-            copy = self._copies.get((prefix, found.st_ino))
-            if copy is None or not self._continues(copy, source, found.st_size):
-                copy = self._begin(
-                    prefix, f"{prefix}/{relative}", source, copy is None and prefix in self.resumed
-                )
-            cuts = found.st_size > trim.PART and os.access(entry.path, os.W_OK)
-            end = max(trim.PART, copy.size) if cuts else found.st_size
-            small = 0 < end - copy.size < REWRITE_GROWTH * copy.size
-            if small and not (
-                flush
-                or cuts
-                or self._destination.appends
-                or time.monotonic() - copy.written_at > REWRITE_AFTER
-            ):
-                return False
-            seam = os.pread(source.fileno(), min(SEAM, end), max(0, end - SEAM))
-            if copy.size < end:
-                copy.size = -1  # if the write fails half-way, only the destination knows
-                self.bytes_written += self._destination.write(copy.name, source, end)
-            copy.size, copy.changed_ns, copy.seam, copy.written_at = (
-                end,
-                found.st_mtime_ns,
-                seam,
-                time.monotonic(),
-            )
-            if cuts:
-                trim.cut_beginning(entry.path, min(end, found.st_size - 1) // trim.PART * trim.PART)
-                self._begin(prefix, f"{prefix}/{relative}", source, resumes=False)
-        return self._copy_file(prefix, entry, relative, flush) if cuts else True
+    def _keep(self, copies: dict[Key, _Copy]) -> None:
+        if len(copies) < len(self._copies):
+            self._copies, draft = copies, self._index.with_suffix(".draft")
+            draft.write_text("".join(itertools.starmap(_index_line, copies.items())))
+            draft.replace(self._index)
 
-    def _continues(self, copy: _Copy, source: BinaryIO, size: int) -> bool:
+    def _remember(self, key: Key, copy: _Copy) -> _Copy:
+        with contextlib.suppress(OSError), self._index.open("a") as index:
+            index.write(_index_line(key, copy))
+        self._copies[key] = copy
+        return copy
+
+    def _copy_file(self, prefix: str, relative: str, source: BinaryIO, flush: bool) -> bool:
+        found = os.fstat(source.fileno())
+        key, name = _key(prefix, relative, found), f"{prefix}/{relative}"
+        if key[1] == relative:
+            return self._copy_whole(key, name, source, found, flush)
+        copy = self._copies.get(key)
+        appends, log = self._destination.appends, _LOG.fullmatch(relative.rpartition("/")[2])
+        # The beginning of chatter may have been freed on a full disk.
+        kept_from = os.lseek(source.fileno(), 0, os.SEEK_DATA) if ray_files.is_chatter(relative) else 0
+        # The inode of a file that was deleted is soon given to another.
+        if not (copy and _stem(name).startswith(_stem(copy.name)) and self._continues(copy, source)):
+            copy = self._begin(key, name, source, kept_from, resumes=copy is None and prefix in self.resumed)
+        elif kept_from > copy.start and not appends:
+            copy = self._begin(key, name, source, max(kept_from, copy.start + copy.size), resumes=False)
+        if not (appends or flush or self._is_due(copy, found)):
+            return False
+        while not appends and log and log["text"] and found.st_size - copy.start > max(PART, copy.size):
+            self._extend(copy, source, max(PART, copy.size))
+            copy = self._begin(key, name, source, copy.start + copy.size, resumes=True)
+        self._extend(copy, source, found.st_size - copy.start)
+        copy.changed_ns = found.st_mtime_ns
+        return True
+
+    def _copy_whole(self, key: Key, name: str, source: BinaryIO, found: os.stat_result, flush: bool) -> bool:
+        if (copy := self._copies.get(key)) is None:
+            # An index from an earlier release knows every file by its inode.
+            copy = self._copies.pop((key[0], found.st_ino), None)
+            if copy and copy.name.rsplit("~", 1)[0] == name:
+                self._remember(key, copy)
+            else:
+                copy = self._begin(key, name, source, 0, resumes=False)
+        if not (flush or self._is_due(copy, found)):
+            return False
+        copy.size = -1
+        self.bytes_written += self._destination.write(copy.name, source, 0, found.st_size, anew=True)
+        copy.size, copy.changed_ns, copy.written_at = found.st_size, found.st_mtime_ns, time.monotonic()
+        return True
+
+    def _is_due(self, copy: _Copy, found: os.stat_result) -> bool:
+        wait = copy.size / REWRITE_RATE if self._destination.appends else REWRITE_AFTER
+        grown = found.st_size - copy.start - copy.size
+        return grown >= REWRITE_GROWTH * copy.size or time.monotonic() - copy.written_at > wait
+
+    def _extend(self, copy: _Copy, source: BinaryIO, size: int) -> None:
+        if copy.size < size:
+            seam = os.pread(source.fileno(), min(SEAM, size), copy.start + max(0, size - SEAM))
+            copy.size = -1  # if the write fails half-way, only the destination knows
+            self.bytes_written += self._destination.write(copy.name, source, copy.start, copy.start + size)
+            copy.size, copy.seam, copy.written_at = size, seam, time.monotonic()
+
+    def _continues(self, copy: _Copy, source: BinaryIO) -> bool:
         if copy.size < 0:
             copied = self._destination.size(copy.name) or 0
+            if copy.start and not copied:
+                return False  # the parts before it may have gone too
             copy.seam = self._destination.read(copy.name, max(0, copied - SEAM), copied) if copied else b""
             copy.size = copied
-        return (
-            size >= copy.size
-            and os.pread(source.fileno(), len(copy.seam), copy.size - len(copy.seam)) == copy.seam
-        )
+        return os.pread(source.fileno(), len(copy.seam), copy.start + copy.size - len(copy.seam)) == copy.seam
 
-    def _begin(self, prefix: str, name: str, source: BinaryIO, resumes: bool) -> _Copy:
+    def _begin(self, key: Key, name: str, source: BinaryIO, start: int, resumes: bool) -> _Copy:
         """With `resumes`, a copy that the destination has already is carried on, if it is of this file."""
-        found = os.fstat(source.fileno())
-        names = itertools.chain([name], (f"{name}~{number}" for number in itertools.count(2)))
-        for copy in map(_Copy, names):
+        # A log's parts follow each other, however alike they are.
+        first = _number(self._copies[key].name) + 1 if start and key in self._copies else 1
+        for number in itertools.count(first):
+            copy = _Copy(f"{name}~{number}" if number > 1 else name, start)
             if self._destination.size(copy.name) is None:
                 copy.size = 0
                 break
-            if resumes and self._continues(copy, source, found.st_size):
+            if resumes and self._continues(copy, source):
                 break
-        with contextlib.suppress(OSError), self._index.open("a") as index:
-            index.write(json.dumps([FORMAT, prefix, found.st_ino, copy.name]) + "\n")
-        self._copies[prefix, found.st_ino] = copy
-        return copy
+        return self._remember(key, copy)
+
+
+def _number(name: str) -> int:
+    return int(numbered[1]) if (numbered := re.search(r"~(\d+)$", name)) else 1
+
+
+def _index_line(key: Key, copy: _Copy) -> str:
+    return json.dumps([FORMAT, *key, copy.name, copy.start]) + "\n"

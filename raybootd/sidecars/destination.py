@@ -2,17 +2,19 @@
 
 import contextlib
 import os
-import re
+from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 from raybootd.errors import RaybootdError
+from raybootd.host import journals
 from raybootd.host.folders import write_whole
 from raybootd.sidecars import trim
 
 CHUNK = 1 << 20
 # S3's smallest part. fsspec's default is ten times that, and is held in memory.
 URL_BLOCK = 5 << 20
+URL_MOST_BLOCKS = 9_000
 
 
 class Destination(Protocol):
@@ -23,11 +25,11 @@ class Destination(Protocol):
 
     def read(self, name: str, start: int, end: int) -> bytes: ...
 
-    def write(self, name: str, source: BinaryIO, size: int) -> int:
-        """Make the file the first `size` bytes of `source`, of which it is a beginning. Returns the bytes written."""
+    def write(self, name: str, source: BinaryIO, start: int, end: int, anew: bool = False) -> int:
+        """Make the file that range of `source`. Unless `anew`, it is a beginning of it. Returns the bytes written."""
 
     def listing(self, prefix: str) -> list[tuple[float, int, str]]:
-        """The time, size and name of each file under it."""
+        """The time (0 where it is not known), size and name of each file under it."""
 
     def replace(self, name: str, data: bytes) -> None: ...
 
@@ -39,6 +41,8 @@ def _pour(source: BinaryIO, target: Any, start: int, end: int) -> int:
     while at < end and (chunk := source.read(min(CHUNK, end - at))):
         target.write(chunk)
         at += len(chunk)
+    if at < end:
+        raise OSError(f"{source.name} shrank while it was copied")
     return at - start
 
 
@@ -58,15 +62,24 @@ class Folder:
         with (self._root / name).open("rb") as file:
             return os.pread(file.fileno(), end - start, start)
 
-    def write(self, name: str, source: BinaryIO, size: int) -> int:
+    def write(self, name: str, source: BinaryIO, start: int, end: int, anew: bool = False) -> int:
         path = self._root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            return _pour(source, file, file.tell(), size)
+        if not anew:
+            with path.open("ab") as file:
+                return _pour(source, file, start + file.tell(), end)
+        draft = path.with_name(".raybootd-draft")
+        try:
+            with draft.open("wb") as file:
+                _pour(source, file, start, end)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return end - start
 
     def listing(self, prefix: str) -> list[tuple[float, int, str]]:
-        found = ((entry.stat(), name) for entry, name in trim.files(str(self._root / prefix), f"{prefix}/"))
-        return [(stat.st_mtime, stat.st_size, name) for stat, name in found]
+        found = trim.files(str(self._root / prefix), f"{prefix}/")
+        return [(stat.st_mtime, stat.st_size, name) for _, name, stat in found]
 
     def replace(self, name: str, data: bytes) -> None:
         write_whole(self._root / name, data, mode=0o666)
@@ -94,27 +107,35 @@ class Url:
             return None
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        return bytes(self.files.cat_file(f"{self.root}/{name}", start, end))
+        return bytes(self.files.cat_file(f"{self.root}/{name}", start=start, end=end))
 
-    def write(self, name: str, source: BinaryIO, size: int) -> int:
+    def write(self, name: str, source: BinaryIO, start: int, end: int, anew: bool = False) -> int:
         path = f"{self.root}/{name}"
-        if "s3" not in self.files.protocol:  # there, making a folder would make a bucket
+        if not (s3 := "s3" in self.files.protocol):  # there, making a folder would make a bucket
             self.files.makedirs(path.rpartition("/")[0], exist_ok=True)
-        with self.files.open(path, "wb", block_size=URL_BLOCK) as file:
-            return _pour(source, file, 0, size)
+        block = max(URL_BLOCK, (end - start) // URL_MOST_BLOCKS)
+        # A write that fails half-way must not take the place of the copy that is there.
+        all_or_nothing = self.files.transaction if s3 else contextlib.nullcontext()
+        with all_or_nothing, self.files.open(path, "wb", block_size=block) as file:
+            return _pour(source, file, start, end)
 
     def listing(self, prefix: str) -> list[tuple[float, int, str]]:
-        """Backends name a file's time in different ways, so the one in its folder's name stands for it."""
         found = self.files.find(f"{self.root}/{prefix}", detail=True)
-        names = {path.removeprefix(f"{self.root}/"): info["size"] for path, info in found.items()}
-        began = {name: re.sub(r"\D", "", name.removeprefix(prefix).split("/")[1])[:14] for name in names}
-        return [(float(began[name] or 0), size, name) for name, size in names.items()]
+        return [
+            (_time(info), info["size"], path.removeprefix(f"{self.root}/")) for path, info in found.items()
+        ]
 
     def replace(self, name: str, data: bytes) -> None:
         self.files.pipe_file(f"{self.root}/{name}", data)
 
     def delete(self, name: str) -> None:
         self.files.rm_file(f"{self.root}/{name}")
+
+
+def _time(info: dict[str, Any]) -> float:
+    """Backends name a file's time in different ways."""
+    when = info.get("LastModified") or info.get("mtime") or info.get("last_modified")
+    return when.timestamp() if isinstance(when, datetime) else when if isinstance(when, float) else 0.0
 
 
 def connect(where: str) -> Destination:
@@ -125,7 +146,7 @@ def read_all(where: str, pattern: str) -> list[tuple[str, bytes]]:
     """The path and content of each file that matches."""
     try:
         if "://" not in where:
-            return [(str(path.absolute()), path.read_bytes()) for path in Path(where).glob(pattern)]
+            return [(str(path.absolute()), path.read_bytes()) for path in journals.find(Path(where), pattern)]
         url = Url(where)
         return [(path, url.files.cat_file(path)) for path in url.files.glob(f"{url.root}/{pattern}")]
     except Exception as error:  # each of fsspec's backends raises its own kinds

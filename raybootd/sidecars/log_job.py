@@ -10,8 +10,10 @@ import msgspec
 from msgspec import Struct
 
 from raybootd.core.protocol.messages import FORMAT
+from raybootd.host import order
 from raybootd.host.folders import write_whole
 from raybootd.keeper import tree
+from raybootd.sidecars import ray_files, trim
 
 KEPT_SESSIONS = 3
 
@@ -34,17 +36,24 @@ class State(Struct, frozen=True):
     flushed: str = ""
     error: str = ""
     format: int = FORMAT
+    # How many copies of Ray's chatter this copier has deleted.
+    dropped: int = 0
 
 
 def sessions(temp: Path) -> list[Path]:
     """The folders of this node's Ray sessions, and of a bare head's, the latest last."""
     found = [path for pattern in ("session_2*", "h/session_2*") for path in temp.glob(pattern)]
-    return sorted(found, key=lambda path: path.name)
+    return order.as_first_seen(found, temp / "sessions.order")
 
 
 def over(temp: Path) -> list[Path]:
     """The sessions that no Ray of this node uses any more."""
-    replaced = [session for session in sessions(temp) if _is_replaced(session)]
+    found = sessions(temp)
+    replaced = [
+        session
+        for number, session in enumerate(found)
+        if (session / "logs").exists() and _is_replaced(session, found[number + 1 :])
+    ]
     commands = b"".join(map(tree.command_line, tree.everyone())) if replaced else b""
     return [
         session
@@ -53,16 +62,10 @@ def over(temp: Path) -> list[Path]:
     ]
 
 
-def _is_replaced(session: Path) -> bool:
+def _is_replaced(session: Path, later: list[Path]) -> bool:
     """A Ray that starts makes its folder first, and only then removes and remakes the link to the latest one."""
-    link = session.with_name("session_latest")
-    try:
-        return (
-            link.resolve(strict=True) != session.resolve()
-            and session.lstat().st_mtime < link.lstat().st_mtime
-        )
-    except OSError:
-        return False
+    latest = session.with_name("session_latest").resolve()
+    return latest != session.resolve() and any(latest == other.resolve() for other in later)
 
 
 class LogJob:
@@ -90,7 +93,8 @@ class LogJob:
         self._write(self._state, msgspec.json.encode(state))
 
     def state(self) -> State:
-        with contextlib.suppress(FileNotFoundError):
+        """One that cannot be had vouches for no copy."""
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):  # a power cut may leave it empty
             return msgspec.json.decode(self._state.read_bytes(), type=State)
         return State()
 
@@ -107,11 +111,20 @@ class LogJob:
 def prune(temp: Path) -> None:
     """For a node whose logs are copied nowhere."""
     for session in over(temp)[:-KEPT_SESSIONS]:
-        remove(session)
+        for file, _ in trim.chatter(session / "logs"):
+            file.unlink(missing_ok=True)
+        remove(session, with_logs=False)
 
 
-def remove(session: Path) -> None:
-    """On a worker of a Ray before 2.55 it is a link."""
-    shutil.rmtree(session.resolve(), ignore_errors=True)
-    if session.is_symlink():
+def remove(session: Path, with_logs: bool) -> None:
+    """Users' files stay, with the folders that lead to them. On a worker of a Ray before 2.55 `session` is a link."""
+    for path in (real := session.resolve()).glob("*"):
+        if ray_files.SCRATCH.fullmatch(path.name) or (with_logs and path.name == "logs"):
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
+    for folder, _, _ in os.walk(real, topdown=False):
+        with contextlib.suppress(OSError):
+            Path(folder).rmdir()
+    if session.is_symlink() and not real.exists():
         session.unlink()

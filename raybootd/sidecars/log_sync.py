@@ -39,12 +39,13 @@ def _folders(job: Job) -> dict[str, Path]:
 
 def finish_earlier_lives(copier: Copier, job: Job) -> None:
     """Copy what a power cut or a destination that was down has kept back, and only then delete the oldest."""
-    lives = {f"{job.cluster}/{job.node}/{life.name}": life for life in Path(job.logs).parent.glob("*/")}
     # The lives of a `run` are other jobs, whose logs were meant for a folder of their own.
     if job.standing:
-        earlier = {prefix: life for prefix, life in lives.items() if life != Path(job.logs)}
+        lives = journals.earlier_lives(Path(job.logs))
+        earlier = {f"{job.cluster}/{job.node}/{life.name}": life for life in lives}
         copier.resumed.update(earlier)
-        copier.copy(earlier, flush=True)
+        if not copier.copy(earlier, flush=True):
+            return
         for prefix in earlier:
             copier.forget(prefix)
     trim.delete_old_lives(Path(job.logs))
@@ -54,9 +55,12 @@ def one_pass(copier: Copier, job: Job, flush: bool) -> bool:
     temp, folders = Path(job.temp), _folders(job)
     over = log_job.over(temp)
     whole = copier.copy(folders, flush or bool(over))
-    for session in set(over) & set(log_job.over(temp)):
-        log_job.remove(session)
-        copier.forget(_prefix(job, session))
+    if flush and not whole:  # a file was renamed under that pass
+        whole = copier.copy(folders, flush)
+    for session in set(over) & set(log_job.over(temp)) if over else ():
+        if copier.has_all(_prefix(job, session), session / "logs"):
+            log_job.remove(session, with_logs=True)
+            copier.forget(_prefix(job, session))
     return whole
 
 
@@ -74,15 +78,17 @@ def main(folder: Path, where: str) -> None:
         target, Path(files.job().temp) / f"copies-{zlib.crc32(where.encode(errors='replace')):08x}.jsonl"
     )
     state, trim_at, trim_copies_at = files.state(), 0.0, time.monotonic() + TRIM_PERIOD
-    alive_at = 0.0
+    alive_at, dropped = 0.0, 0
     while True:
         request, began, error = files.request(), time.monotonic(), ""
         try:
             job = files.job()
-            whole = one_pass(copier, job, flush=request != state.flushed)
-            if began >= alive_at:
-                alive_at = began + (ALIVE_PERIOD if target.appends else URL_ALIVE_PERIOD)
-                show_alive(target, job)
+            try:
+                whole = one_pass(copier, job, flush=request != state.flushed)
+            finally:  # a node with one file that cannot be read is alive all the same
+                if began >= alive_at:
+                    alive_at = began + (ALIVE_PERIOD if target.appends else URL_ALIVE_PERIOD)
+                    show_alive(target, job)
             if began >= trim_at:
                 if not trim_at:
                     finish_earlier_lives(copier, job)
@@ -91,14 +97,14 @@ def main(folder: Path, where: str) -> None:
                     copier.delete_copied(prefix, source)
             if began >= trim_copies_at:
                 trim_copies_at = began + TRIM_COPIES_PERIOD
-                copier.delete_oldest_copies(f"{job.cluster}/{job.node}")
+                dropped += copier.delete_oldest_copies(f"{job.cluster}/{job.node}")
         except Exception as problem:  # noqa: BLE001  each of fsspec's backends raises its own kinds
             whole, error = False, str(problem) or repr(problem)
             if isinstance(problem, PermissionError) and not target.appends:
                 error += "; the copier must be allowed to write, read and list there (s3:PutObject, GetObject and ListBucket)"
             if error != state.error:
                 print(f"cannot copy logs: {error}", flush=True)
-        state = State(began if whole else state.copied_at, request, error)
+        state = State(began if whole else state.copied_at, request, error, dropped=dropped)
         files.report(state)
         rest = max(PERIOD if target.appends else URL_PERIOD, min(REST * (time.monotonic() - began), 30))
         while time.monotonic() < began + rest and files.request() == request:

@@ -20,6 +20,73 @@ sidecar = {{ boss = "exec sleep 701" }}
 sidecar = {{ web = "until [ -e {folder}/open ]; do sleep 0.1; done; echo serving; exec python -m http.server 8000" }}
 probe = {{ web = "http://:8000/", port = "tcp://:8000" }}
 """
+RESUMES_ON_S3 = """
+import os, pathlib, sys
+from raybootd.sidecars import copier, destination, trim
+(logs := pathlib.Path(sys.argv[1], "source")).mkdir()
+copier.PART, trim.MOST_FILES, trim.MOST_COPIED_FILES, trim.QUIET_FOR = 6 << 20, 1, 1, -1
+s3, whole = destination.connect("s3://logs/again"), b""
+for start in range(3):
+    (logs / f"python-core-worker-ab_{start}.log").write_text("chatter")
+    (logs / "report.nsys-rep").write_bytes(report := os.urandom(7 << 20))
+    with (logs / "job.log").open("ab") as log:
+        log.write(more := os.urandom(3 << 20))
+    whole += more
+    copies = copier.Copier(s3, logs.with_name("index"))
+    assert copies.copy({"node/session": logs}, flush=True)
+copies.delete_copied("node/session", logs)
+assert copies.delete_oldest_copies("node") == 2
+with (logs / "report.nsys-rep").open("rb") as source:
+    try:
+        s3.write("node/session/report.nsys-rep", source, 1, 8 << 20, anew=True)
+    except OSError as error:
+        assert "shrank" in str(error)
+found = {path.rpartition("/")[2]: data for path, data in destination.read_all("s3://logs/again", "*/*/*")}
+assert sorted(found) == ["job.log", "job.log~2", "python-core-worker-ab_2.log", "report.nsys-rep"], list(found)
+assert (found["job.log"] + found["job.log~2"], found["report.nsys-rep"]) == (whole, report)
+"""
+# It prints 140 MB, and leaves a report of 150 MB whose header it writes last, as Nsight does.
+PRINTS_MUCH = """
+import os, pathlib, shutil, sys, time, ray
+ray.init()
+logs = pathlib.Path(ray._private.worker._global_node.get_logs_dir_path())
+(logs / "nsight").mkdir()
+with (logs / "nsight/worker.nsys-rep").open("wb") as report:
+    for _ in range(150):
+        report.write(os.urandom(1 << 20))
+    for number in range(14_000):
+        print(f"line {number:05} " + "x" * 9_988)
+    copies = f"logs/*/*/{logs.parent.name}/nsight/*"
+    while sum(file.stat().st_size for file in pathlib.Path(sys.argv[1]).glob(copies)) < 150 << 20:
+        time.sleep(0.2)
+    report.seek(0)
+    report.write(b"header")
+print("the result is 42")
+"""
+
+
+def test_a_job_that_prints_much_and_its_report_stay_whole_on_tmpfs_and_a_full_disk_costs_only_chatter(hosts):
+    (host,) = net = hosts(1)
+    (net.folder / "job.py").write_text(PRINTS_MUCH)
+    host.sh("mkdir /tmp/small && mount -t tmpfs -o size=400m tmpfs /tmp/small")
+    env = {"RAY_TMPDIR": "/tmp/small"}
+    agent = host.start(RAYBOOTD, "serve", "--log-dir", net.folder / "logs", *SMALL, env=env)
+    net.until_ready()
+    submit = ("exec", "--", "ray", "job", "submit", "--submission-id", "much", "--", "python")
+    submitted = host.raybootd(*submit, net.folder / "job.py", net.folder).stdout
+    here = host.sh("realpath /tmp/small/*/*/session_latest/logs").strip()
+    (copy,) = net.folder.glob("logs/default/node0/session_*")
+
+    host.sh(f"cd {here}; head -c 80M /dev/zero >gcs_server.9.out; touch -d yesterday gcs_server.9.out")
+    agent.says("is nearly full, so the oldest of Ray's own logs were dropped")
+    assert host.sh(f"test -e {here}/gcs_server.9.out || echo gone") == "gone\n"
+
+    for text in (submitted, host.raybootd("exec", "--", "ray", "job", "logs", "much").stdout):
+        assert re.findall(r"^line (\d+) x{9988}$", text, re.MULTILINE) == [f"{n:05}" for n in range(14_000)]
+        assert "the result is 42" in text[-1000:]
+    for name in ("nsight/worker.nsys-rep", "job-driver-much.log"):
+        until(lambda name=name: host.run("cmp", f"{here}/{name}", copy / name, check=False).returncode == 0)
+    assert (copy / "nsight/worker.nsys-rep").stat().st_size == 150 << 20
 
 
 def test_setup_sidecars_and_probes_by_role_and_the_last_lines_reach_the_log_folder(hosts):
@@ -108,6 +175,7 @@ def test_logs_reach_s3(hosts):
     )
     assert run.returncode == 3
     assert net.login.why("--log-dir", "s3://logs/mine")["log_tail"] == ["last"]
+    net.login.run(sys.executable, "-c", RESUMES_ON_S3, net.folder)
     assert (
         "raylet.out"
         in net.login.run(

@@ -1,31 +1,73 @@
-"""Logs stay within their bounds, and nothing goes before it is copied. The bounds are scaled down here."""
+"""Logs stay within their bounds, and users' files stay whole. The bounds are scaled down here."""
 
 import os
 import subprocess
 import sys
+import time
+import tracemalloc
 
 import pytest
 
 from raybootd.host import journals
-from raybootd.sidecars import log_sync, trim
+from raybootd.sidecars import copier as copier_module
+from raybootd.sidecars import log_job, log_sync, trim
 from raybootd.sidecars.copier import Copier
 from raybootd.sidecars.destination import connect
 from raybootd.sidecars.log_job import Job
+from tests.conftest import lacking, need
 
 PART = 1 << 16
 COUNT = "import os\nfor n in range(300_000): os.write(1, b'%d\\n' % n)"
+USERS_FILES = [
+    "job-driver-raysubmit_1.log",
+    "worker-ab-01000000-7.out",
+    "nsight/worker_process_7.nsys-rep",
+    "serve/replica_app.log",
+    "mine/raylet.out",
+    "dashboard_notes.log",
+]
 
 
 @pytest.fixture(autouse=True)
 def small_bounds(monkeypatch):
-    for name, value in {"PART": PART, "MOST_FILES": 5, "MOST_COPIED_FILES": 5, "QUIET_FOR": -1}.items():
+    for name, value in {"MOST_FILES": 5, "MOST_COPIED_FILES": 5, "QUIET_FOR": -1, "KEPT_END": PART}.items():
         monkeypatch.setattr(trim, name, value)
+    monkeypatch.setattr(copier_module, "PART", PART)
 
 
 @pytest.fixture
 def logs(tmp_path):
     (folder := tmp_path / "logs" / "life9").mkdir(parents=True)
     return folder
+
+
+@pytest.fixture
+def tmpfs(tmp_path):
+    """8 MB, mounted where only this test sees it."""
+    need("unshare", "mount")
+    (folder := tmp_path / "tmpfs").mkdir()
+    line = f"mount -t tmpfs -o size=8m tmpfs {folder} && echo mounted && read line"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["unshare", "--map-root-user", "--mount", "sh", "-c", line], **pipes) as holder:
+        if not holder.stdout.readline():
+            lacking("no tmpfs can be mounted")
+        yield type(folder)(f"/proc/{holder.pid}/root{folder}")
+
+
+def write(folder, name, data=b"words\n", when=None):
+    (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+    if when is not None:
+        os.utime(file, (when, when))
+    return file
+
+
+def chatter(number):
+    return f"python-core-worker-ab_{number}.log"
+
+
+def names(folder):
+    return sorted(name for _, name, _ in trim.files(str(folder)))
 
 
 def parts(folder, name):
@@ -35,67 +77,137 @@ def parts(folder, name):
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
-def test_a_growing_file_is_cut_and_its_copies_join_up_to_all_of_it(tmp_path, logs, scheme):
+@pytest.mark.parametrize("disk", ["logs", "tmpfs"])
+def test_a_writer_at_full_speed_and_its_follower_lose_no_line(tmp_path, logs, request, disk, scheme):
+    session = request.getfixturevalue(disk) / "session"
+    log, followed = write(session / "logs", "job-driver-1.log", b""), b""
     copier = Copier(connect(f"{scheme}{tmp_path}/copies"), tmp_path / "index")
-    with (logs / "chatty.log").open("ab", buffering=0) as file:
-        for round_ in range(40):
-            file.write(b"".join(b"%d %d\n" % (round_, n) for n in range(round_ * 700)))
-            copier.copy({"node": logs}, flush=True)
-            assert os.fstat(file.fileno()).st_size <= PART
-    whole = b"".join(b"%d %d\n" % (round_, n) for round_ in range(40) for n in range(round_ * 700))
-    assert parts(tmp_path / "copies" / "node", "chatty.log") == whole
-
-
-def test_a_writer_at_full_speed_loses_no_line(tmp_path, logs):
-    kind = subprocess.run(["stat", "-fc%T", logs], capture_output=True, text=True).stdout.strip()
-    if kind not in ("ext2/ext3", "xfs"):
-        pytest.skip(f"only ext4 and XFS can cut a file in one step, and this is {kind}")
-    copier = Copier(connect(f"{tmp_path}/copies"), tmp_path / "index")
     with (
-        (logs / "fast.log").open("ab") as file,
+        log.open("ab") as file,
+        log.open("rb") as follower,
         subprocess.Popen([sys.executable, "-c", COUNT], stdout=file) as writer,
     ):
         while writer.poll() is None:
-            copier.copy({"node": logs}, flush=False)
-    copier.copy({"node": logs}, flush=True)
-    assert parts(tmp_path / "copies" / "node", "fast.log").split() == [b"%d" % n for n in range(300_000)]
+            copier.copy({"node": log.parent}, flush=False)
+            copier.delete_copied("node", log.parent)
+            trim.without_copies(logs, [session])
+            followed += follower.read()
+        followed += follower.read()
+    copier.copy({"node": log.parent}, flush=True)
+    whole = b"".join(b"%d\n" % n for n in range(300_000))
+    assert log.read_bytes() == followed == parts(tmp_path / "copies/node", log.name) == whole
 
 
-def test_while_the_destination_is_down_nothing_is_cut_or_deleted(tmp_path, logs):
+@pytest.mark.parametrize("name", ["backlog.log", "report.nsys-rep"])
+def test_a_backlog_is_copied_whole_in_flat_memory(tmp_path, logs, name):
+    file = write(logs, name, os.urandom(1 << 20) * 40)
+    tracemalloc.start()
+    Copier(connect(f"{tmp_path}/copies"), tmp_path / "index").copy({"node": logs}, flush=False)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4 << 20
+    assert (tmp_path / "copies/node" / name).read_bytes() == file.read_bytes()
+
+
+def test_while_the_destination_is_down_nothing_is_deleted(tmp_path, logs):
     (tmp_path / "copies").touch()
     for number in range(9):
-        (logs / f"{number}.log").write_bytes(b"x" * 2 * PART)
+        write(logs, chatter(number))
     copier = Copier(connect(f"{tmp_path}/copies"), tmp_path / "index")
-    with pytest.raises(NotADirectoryError):
-        copier.copy({"node": logs}, flush=True)
-    copier.delete_copied("node", logs)
-    assert [file.stat().st_size for file in logs.iterdir()] == [2 * PART] * 9
+    for step in (lambda: copier.copy({"node": logs}, flush=True), lambda: copier.delete_copied("node", logs)):
+        with pytest.raises(NotADirectoryError):
+            step()
+    assert len(names(logs)) == 9
 
 
-def test_the_oldest_files_go_unless_they_are_open_and_so_do_the_oldest_copies(tmp_path, logs):
-    copier = Copier(connect(f"{tmp_path}/copies"), tmp_path / "index")
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_the_oldest_chatter_goes_unless_it_is_open_and_so_do_its_oldest_copies(tmp_path, logs, scheme):
+    copier = Copier(connect(f"{scheme}{tmp_path}/copies"), tmp_path / "index")
+    for name in USERS_FILES:
+        write(logs, name, when=0)
     for number in range(9):
-        (logs / f"{number}.log").write_text("words")
-        os.utime(logs / f"{number}.log", (number, number))
-    copier.copy({"node/life9": logs}, flush=True)
-    with (logs / "0.log").open():
-        copier.delete_copied("node/life9", logs)
-    left = ["0.log", "5.log", "6.log", "7.log", "8.log"]
-    assert (sorted(os.listdir(logs)), len(os.listdir(tmp_path / "copies/node/life9"))) == (left, 9)  # noqa: PTH208
-    copier.delete_oldest_copies("node")
-    assert sorted(file.name for file in (tmp_path / "copies/node/life9").iterdir()) == left
+        write(logs, chatter(number), when=number)
+    write(logs, chatter(9), when=time.time() + 10**6)  # the clock was ahead then
+    write(logs, "worker-cd-01000000-8.out", b":job_id:01000000\n:task_name:quiet\n", when=0)
+    copier.copy({"node/session": logs}, flush=True)
+    with (logs / chatter(0)).open():
+        copier.delete_copied("node/session", logs)
+    left = sorted([*USERS_FILES, *map(chatter, (0, 5, 6, 7, 8))])
+    assert (names(logs), len(names(tmp_path / "copies"))) == (left, 17)
+    copier.forget("node/session")
+    assert copier.delete_oldest_copies("node") == 5
+    assert set(names(tmp_path / "copies/node/session")) > set(USERS_FILES)
 
 
-def test_without_copies_a_file_keeps_its_last_part_and_the_journal_its_last_files(logs, monkeypatch):
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_full_disk_loses_the_oldest_chatter_and_nothing_else(tmp_path, tmpfs, scheme):
+    sessions, piece = [tmpfs / "old", tmpfs / "new"], b"a line\n" * 80_000
+    old, new = (session / "logs" for session in sessions)
+    users = [write(old, name, piece, when=0) for name in USERS_FILES]
+    quiet = [
+        write(old, chatter(1), piece, 9),
+        write(new, chatter(2), piece, 1),
+        write(new, chatter(3), piece, 2),
+    ]
+    raylet = write(new, "raylet.out", piece * 4, when=0)
+    copier = Copier(connect(f"{scheme}{tmp_path}/copies"), tmp_path / "index")
+    copier.copy({"node": new}, flush=True)
+    with raylet.open("ab", buffering=0) as writer, raylet.open("rb") as follower:
+        follower.read()
+        assert trim.make_room(sessions) == 0
+        users.append(write(new, "more.bin", piece))
+        assert (trim.make_room(sessions), [file.exists() for file in quiet]) == (1, [False, True, True])
+        users += [write(new, "more.pt", piece)]
+        for number in range(2):
+            trim.make_room(sessions)
+            users.append(write(new, f"{number}.pt", piece))
+        assert (trim.make_room(sessions), trim.is_nearly_full(tmpfs)) == (1, False)
+        writer.write(b"goes on\n")
+        assert follower.read() == b"goes on\n"
+    assert all(file.read_bytes() == piece for file in users)
+    copier.copy({"node": new}, flush=True)
+    assert parts(tmp_path / "copies/node", "raylet.out") == piece * 4 + b"goes on\n"
+
+
+@pytest.mark.parametrize("first", ["session_2099-01-01", "session_2020-06-01"])
+def test_the_oldest_sessions_go_though_the_clock_was_ahead_and_leave_users_files(tmp_path, first):
+    sessions = [tmp_path / name for name in (first, *(f"session_2020-01-0{day}" for day in range(1, 6)))]
+    for session in sessions:
+        for name in ("logs/raylet.out", "sockets/raylet", "runtime_resources/pip/x", "node_ip_address.json"):
+            write(session, name)
+        if session == sessions[1]:
+            for name in (*(f"logs/{name}" for name in USERS_FILES), "artifacts/trial/model.pt"):
+                write(session, name)
+        (tmp_path / "session_latest").unlink(missing_ok=True)
+        (tmp_path / "session_latest").symlink_to(session)
+        log_job.prune(tmp_path)
+    assert [(session / "logs/raylet.out").exists() for session in sessions] == [False] * 2 + [True] * 4
+    assert not sessions[0].exists()
+    assert names(sessions[1]) == sorted(["artifacts/trial/model.pt", *(f"logs/{n}" for n in USERS_FILES)])
+
+
+@pytest.mark.parametrize(("year", "by_this_release"), [(2099, False), (2099, True), (2021, True)])
+def test_the_oldest_lives_go_though_the_clock_was_ahead(tmp_path, year, by_this_release):
+    lives = [tmp_path / "logs" / f"{year if n < 6 else 2020}0101-00000{n}-ab" for n in range(9)]
+    for life in lives:
+        write(life, journals.FILE, when=time.time() + 10**6 * (life in lives[:6]))
+        if by_this_release or life == lives[-1]:
+            trim.delete_old_lives(life)
+    assert set((tmp_path / "logs").iterdir()) == set(lives[3:])
+    journals.write_outcome(lives[-2], "node", "it ended in order")
+    assert journals.ended_abruptly(lives[-1]) is None
+
+
+def test_the_journal_keeps_its_last_files_also_after_those_named_by_a_clock(logs, monkeypatch):
     monkeypatch.setattr(journals, "FILE_BYTES", 100)
-    (logs / "big.log").write_bytes(data := os.urandom(3 * PART + 10))
-    for number in range(100):
-        journals.append(logs, b"line %03d of the journal\n" % number)
-    monkeypatch.setattr(trim, "MOST_FILES", 1000)
+    write(logs, f"journal-{time.time_ns() * 2}.jsonl")
+    lines = [f"line {number:03} of the journal" for number in range(100)]
+    for line in lines:
+        journals.Writer(logs).emit(journals.as_record(line))
     trim.without_copies(logs, [])
-    assert (logs / "big.log.1").read_bytes() + (logs / "big.log").read_bytes() == data[2 * PART :]
-    assert len(list(logs.glob(journals.PATTERN))) == journals.KEPT_FILES + 1
-    assert (logs / journals.FILE).read_bytes().endswith(b"line 099 of the journal\n")
+    kept = [*journals.rotated(logs), logs / journals.FILE]
+    assert len(kept) == len(names(logs)) == journals.KEPT_FILES + 1
+    assert "".join(file.read_text() for file in kept).splitlines() == lines[-16:]
 
 
 def test_earlier_lives_are_copied_to_their_end_once_before_the_oldest_are_deleted(tmp_path, logs):

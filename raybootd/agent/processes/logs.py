@@ -1,11 +1,13 @@
-"""The agent's side of the log copier: what to copy, and a wait until it has been."""
+"""The agent's side of the log copier: what to copy, and a wait until it has been. And room on the logs' disk."""
 
 import asyncio
 import contextlib
+import time
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.protocol.effects import FlushLogs
 from raybootd.core.protocol.events import LogsFlushed
+from raybootd.host import journals
 from raybootd.host.threads import Lane
 from raybootd.sidecars import log_job, trim
 
@@ -13,7 +15,10 @@ FLUSH_LIMIT = 10.0
 # Once the destination has hung, until it answers again.
 HUNG_FLUSH_LIMIT = 2.0
 POLL = 0.02
+ROOM_PERIOD = 2.0
 TRIM_PERIOD = 30.0
+# News of one kind is told this often at most.
+NEWS_GAP = 600.0
 
 
 class Logs:
@@ -22,16 +27,62 @@ class Logs:
         self._limit = FLUSH_LIMIT
         # Deleting can take minutes, and must not hold up the next start of Ray.
         self._deleting = Lane(limit=None)
+        self._told_at: dict[str, float] = {}
+        self._copies_dropped = 0
         # A later flush serves for an earlier one too.
         self.handlers: Handlers = {FlushLogs: lambda effect: context.start(self._flush(effect), "flush")}
 
     async def keep_within_bounds(self) -> None:
-        """With --log-dir the copier does this, since it knows what has been copied."""
-        folders, lane = self._context.folders, self._deleting
-        while not self._context.plan.settings.log_dir:
+        """Room is made here even with --log-dir, since the copier may hang with its destination."""
+        trim_at = 0.0
+        while True:
+            if time.monotonic() >= trim_at:
+                trim_at = time.monotonic() + TRIM_PERIOD
+                with contextlib.suppress(OSError):
+                    await self._trim()
             with contextlib.suppress(OSError):
-                await lane.run(lambda: trim.without_copies(folders.logs, log_job.sessions(folders.temp)))
-            await asyncio.sleep(TRIM_PERIOD)
+                if await self._make_room():  # it is still full, and a search for more is costly
+                    await asyncio.sleep(4 * ROOM_PERIOD)
+            await asyncio.sleep(ROOM_PERIOD)
+
+    async def _trim(self) -> None:
+        folders, lane = self._context.folders, self._deleting
+        if where := self._context.plan.settings.log_dir:
+            # The copier does the rest, since it knows what has been copied. It may never get to note this life.
+            await lane.run(journals.earlier_lives, folders.logs)
+            before, self._copies_dropped = self._copies_dropped, (await lane.run(self._files.state)).dropped
+            dropped = self._copies_dropped > before
+        else:
+            where = str(folders.temp)
+            dropped = (
+                await lane.run(lambda: trim.without_copies(folders.logs, log_job.sessions(folders.temp))) > 0
+            )
+        if dropped:
+            self._tell(
+                "bound", f"Ray's own logs in {where} have reached their bound, so the oldest were deleted"
+            )
+
+    async def _make_room(self) -> bool:
+        """True if a disk stays nearly full."""
+        folders, lane, full = self._context.folders, self._deleting, False
+        for folder in (folders.temp, folders.logs):
+            if not await lane.run(trim.is_nearly_full, folder):
+                continue
+            news = f"the disk of {folder} is nearly full"
+            if count := await lane.run(lambda: trim.make_room(log_job.sessions(folders.temp))):
+                self._tell(
+                    "dropped", f"{news}, so the oldest of Ray's own logs were dropped ({count} in all)"
+                )
+            if await lane.run(trim.is_nearly_full, folder):
+                full, (size, path) = True, await lane.run(trim.largest, [folder])
+                largest = f"; the largest file there is {path}, with {size >> 20} MB" if size >> 20 else ""
+                self._tell("full", f"{news}, and raybootd deletes nothing that a job has written{largest}")
+        return full
+
+    def _tell(self, kind: str, news: str) -> None:
+        if time.monotonic() >= self._told_at.get(kind, -NEWS_GAP) + NEWS_GAP:
+            self._told_at[kind] = time.monotonic()
+            self._context.journal.say(news, "warning")
 
     async def describe(self) -> None:
         context, folders = self._context, self._context.folders
