@@ -6,7 +6,7 @@ import signal
 import sys
 from urllib.parse import quote
 
-from raybootd.sidecars import mlflow_metrics
+from raybootd.sidecars import mlflow_metrics, ray_files, trim
 from tests.conftest import need, need_module
 from tests.hosts import NO_DASHBOARD, RAYBOOTD, ROOT, SMALL, until
 
@@ -50,7 +50,7 @@ PRINTS_MUCH = """
 import os, pathlib, shutil, sys, time, ray
 ray.init()
 logs = pathlib.Path(ray._private.worker._global_node.get_logs_dir_path())
-(logs / "nsight").mkdir()
+(logs / "nsight").mkdir(exist_ok=True)
 with (logs / "nsight/worker.nsys-rep").open("wb") as report:
     for _ in range(150):
         report.write(os.urandom(1 << 20))
@@ -87,6 +87,14 @@ def test_a_job_that_prints_much_and_its_report_stay_whole_on_tmpfs_and_a_full_di
     for name in ("nsight/worker.nsys-rep", "job-driver-much.log"):
         until(lambda name=name: host.run("cmp", f"{here}/{name}", copy / name, check=False).returncode == 0)
     assert (copy / "nsight/worker.nsys-rep").stat().st_size == 150 << 20
+    # Ray's names are known, so that none of its own files keeps a session's folder for ever.
+    assert [name for name in host.sh(f"ls {here}/..").split() if not ray_files.SCRATCH.fullmatch(name)] == [
+        "logs"
+    ]
+    others = {name for _, name, _ in trim.files(str(copy))} - {
+        str(f.relative_to(copy)) for f, _ in trim.chatter(copy)
+    }
+    assert {name for name in others if not name.startswith(("worker-", "nsight/", "job-driver-"))} == set()
 
 
 def test_setup_sidecars_and_probes_by_role_and_the_last_lines_reach_the_log_folder(hosts):
