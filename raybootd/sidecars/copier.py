@@ -52,7 +52,9 @@ class _Copy:
 
 
 def _key(prefix: str, relative: str, found: os.stat_result) -> Key:
-    return prefix, found.st_ino if _LOG.fullmatch(relative.rpartition("/")[2]) else relative
+    """The usual suffixes are tried first, since each pass asks this of every file."""
+    is_log = relative.endswith((".log", ".out", ".err")) or _LOG.fullmatch(relative.rpartition("/")[2])
+    return prefix, found.st_ino if is_log else relative
 
 
 def _stem(name: str) -> str:
