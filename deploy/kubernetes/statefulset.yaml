@@ -26,8 +26,6 @@ spec:
     metadata:
       labels: { app: ray }
     spec:
-      # Service links would set RAYBOOTD_PORT to a URL.
-      enableServiceLinks: false
       automountServiceAccountToken: false
       # raybootd's own grace is 30 s.
       terminationGracePeriodSeconds: 75
@@ -49,8 +47,9 @@ spec:
             httpGet: { path: /healthz, port: agent }
             timeoutSeconds: 5
             failureThreshold: 9
+          # A spare counts, or a rolling update would wait for it for ever.
           readinessProbe:
-            httpGet: { path: /readyz, port: agent }
+            httpGet: { path: /readyz/or-spare, port: agent }
             periodSeconds: 2
           resources:
             limits: { cpu: "2", memory: 8Gi }

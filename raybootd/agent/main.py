@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybootd.agent import config, identity, saved
 from raybootd.agent.api.routes import Routes
-from raybootd.agent.checks.hardware import Hardware, active_rdma_ports
+from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
 from raybootd.agent.head.hook import Hook
@@ -131,7 +131,7 @@ async def _start(keeper: KeeperLink) -> None:
         context.start(logs.keep_within_bounds())
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
-        found = None if inherited.set_up or inherited.failure else await gpus.survey()
+        found = None if inherited.set_up or inherited.failure else await gpus_once_set_up(context)
         kept, rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
         routes.open_to_agents()
         context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports))

@@ -13,8 +13,10 @@ from raybootd.core.hostlist import Peer
 from raybootd.errors import UsageError
 
 DEFAULT_PORT = 1280
-# Below every ephemeral range seen in the field, and clear of the ports that NeMo RL fixes.
+# Below every ephemeral range seen in the field.
 _SPARE_PORTS = range(1313, 1433)
+# A launcher's job tries these first, which are also clear of the ranges that NeMo RL's services take.
+_JOB_PORTS = range(1112, 1150)
 
 Mode = Literal["run", "serve"]
 
@@ -144,7 +146,8 @@ class Plan(Struct, frozen=True):
         spare = [
             _SPARE_PORTS[zlib.crc32(f"{n}{self.cluster}".encode()) % len(_SPARE_PORTS)] for n in range(4)
         ]
-        return tuple(dict.fromkeys(spare if self.launch.job else [DEFAULT_PORT, *spare[:3]]))
+        first = [_JOB_PORTS[port % len(_JOB_PORTS)] for port in spare[:2]]
+        return tuple(dict.fromkeys([*first, *spare] if self.launch.job else [DEFAULT_PORT, *spare[:3]]))
 
     def check(self) -> None:
         """Refuse settings that contradict each other."""

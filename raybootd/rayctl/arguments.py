@@ -192,6 +192,8 @@ def build(
     ours: Options = {"--node-ip-address": address, "--node-name": name, **resources}
     if "--worker-port-list" not in user:
         ours |= {"--min-worker-port": str(workers[0]), "--max-worker-port": str(workers[-1])}
+        if not _worker_ports(user):
+            ours["--worker-port-list"] = ",".join(map(str, ports.left_to_ray(workers)))
     if kind != "worker":
         ours |= {"--head": None, "--dashboard-host": "127.0.0.1" if plan.settings.tls else address}
     labels = {key: _label(value) for key, value in (found_labels or {}).items() if value}

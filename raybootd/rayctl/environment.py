@@ -7,11 +7,11 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from raybootd.config import secret
+from raybootd.config import secret, service_links
 from raybootd.config.plan import Plan
 from raybootd.core.protocol.messages import Compatibility
 from raybootd.errors import UsageError
-from raybootd.host import limits
+from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
 from raybootd.rayctl import internals, tls_files
 
@@ -67,7 +67,9 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     env = {
         name: value
         for name, value in environ.items()
-        if not is_stale(name, environ) and name != secret.VARIABLE
+        if not is_stale(name, environ)
+        and name != secret.VARIABLE
+        and not service_links.breaks_a_program(name, environ)
     }
     path, ours = env.get("PATH", os.defpath).split(os.pathsep), str(Path(sys.executable).parent)
     return env | {"PATH": os.pathsep.join(path if ours in path else [ours, *path])}
@@ -85,7 +87,8 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
 
 def for_address(address: str, interface: str | None, head: str) -> dict[str, str]:
     """Keep libraries from guessing another address than Ray's, and a proxy from coming between nodes."""
-    env = _unless_set({"VLLM_HOST_IP": address} | ({"GLOO_SOCKET_IFNAME": interface} if interface else {}))
+    env = _unless_set({"GLOO_SOCKET_IFNAME": interface} if interface else {})
+    env |= devices.put_right(address, interface)
     if any(os.environ.get(name) for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
         direct = [
             os.environ.get("no_proxy") or os.environ.get("NO_PROXY"),

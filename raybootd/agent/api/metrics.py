@@ -30,7 +30,7 @@ _NODE_STATES = (
     "quarantined",
 )
 _CLUSTER_STATES = ("forming", "ready", "degraded", "stopping")
-_REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed", "tls")
+_REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed", "tls", "crowd", "rate")
 
 
 class Metrics(Collector):

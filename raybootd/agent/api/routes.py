@@ -68,6 +68,7 @@ class Routes:
         server.on_refusal = lambda address, why: context.post(CallerRefused(address, _REFUSALS[why]))
         server.open("/healthz", self._healthz)
         server.open("/readyz", self._readyz)
+        server.open("/readyz/or-spare", self._ready_or_spare)
         server.open("/metrics", self._metrics)
         server.open("/targets", self._service_discovery)
         server.signed("POST", "/v1/find", Find, lambda find: context.ask("find", find, HOLD))
@@ -112,6 +113,14 @@ class Routes:
     async def _readyz(self) -> tuple[int, str, bytes]:
         reason = self._context.snapshot.not_ready
         return 503 if reason else 200, _TEXT, f"{reason or 'ready'}\n".encode(errors="replace")
+
+    async def _ready_or_spare(self) -> tuple[int, str, bytes]:
+        """For a rolling update, which waits until each node has its place again."""
+        snapshot = self._context.snapshot
+        spare = snapshot.in_touch and snapshot.assignment and snapshot.assignment.role == "spare"
+        if spare and not (snapshot.report.quarantine or snapshot.report.leaving):
+            return 200, _TEXT, b"a spare\n"
+        return await self._readyz()
 
     async def _metrics(self) -> tuple[int, str, bytes]:
         from raybootd.agent.api.metrics import (

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import psutil
 
 from raybootd.host.health import rdma
-from raybootd.host.health.subject import read
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 
@@ -52,8 +51,7 @@ def _of_thread(folder: Path) -> Counters:
 
 
 def rdma_bytes() -> int:
-    words = (read(port / "counters" / "port_xmit_data") for port in rdma.ports(Path("/sys")))
-    return 4 * sum(int(count) for count in words if count.isdigit())
+    return sum(map(rdma.bytes_sent, rdma.ports(Path("/sys"))))
 
 
 def uses_a_gpu(pid: int) -> bool:
