@@ -128,12 +128,12 @@ def _free_beginning(path: Path, size: int) -> bool:
         return bool(ctypes.CDLL(None).fallocate(file.fileno(), _PUNCH_HOLE_KEEP_SIZE, *span) == 0)
 
 
-def largest(folders: list[Path]) -> tuple[int, str]:
-    """The bytes and the path of the file that takes the most room."""
-    sizes = (
-        (stat.st_blocks * 512, path) for folder in folders for path, _, stat in files(str(folder), errors=[])
+def largest(folder: Path) -> tuple[int, str]:
+    """The bytes and the path of the file that takes the most room. On a worker of a Ray before 2.55 sessions are links."""
+    found = (
+        file for each in (folder, *folder.glob("session_latest")) for file in files(str(each), errors=[])
     )
-    return max(sizes, default=(0, ""))
+    return max(((stat.st_blocks * 512, path) for path, _, stat in found), default=(0, ""))
 
 
 def delete_old_lives(life: Path) -> None:

@@ -165,6 +165,7 @@ def test_a_full_disk_loses_the_oldest_chatter_and_nothing_else(tmp_path, tmpfs, 
         writer.write(b"goes on\n")
         assert follower.read() == b"goes on\n"
     assert all(file.read_bytes() == piece for file in users)
+    assert trim.largest(tmpfs)[1] in map(str, users)
     copier.copy({"node": new}, flush=True)
     assert parts(tmp_path / "copies/node", "raylet.out") == piece * 4 + b"goes on\n"
 

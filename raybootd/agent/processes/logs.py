@@ -74,7 +74,7 @@ class Logs:
                     "dropped", f"{news}, so the oldest of Ray's own logs were dropped ({count} in all)"
                 )
             if await lane.run(trim.is_nearly_full, folder):
-                full, (size, path) = True, await lane.run(trim.largest, [folder])
+                full, (size, path) = True, await lane.run(trim.largest, folder)
                 largest = f"; the largest file there is {path}, with {size >> 20} MB" if size >> 20 else ""
                 self._tell("full", f"{news}, and raybootd deletes nothing that a job has written{largest}")
         return full
