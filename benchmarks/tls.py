@@ -1,4 +1,4 @@
-"""What --tls costs, on two hosts: `python -m benchmarks.tls [ROUNDS]`."""
+"""What encryption costs, on two hosts: `python -m benchmarks.tls [ROUNDS]`."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ from benchmarks.report import ratios, save, spreads
 from tests.hosts import RAYBOOTD, Net
 
 JOB = """
-import json, time, ray
+import json, time, psutil, ray
 ray.init()
 there = ray.remote(num_cpus=1, label_selector={"raybootd/rank": "1"})
 nothing, large = there(lambda: None), there(lambda: bytes(100_000_000))
@@ -18,13 +18,20 @@ ray.get([nothing.remote() for _ in range(200)])
 began = time.perf_counter()
 ray.get([nothing.remote() for _ in range(2000)])
 found["tasks a second"] = 2000 / (time.perf_counter() - began)
-seconds = []
-for _ in range(5):
+def cpu():
+    (raylet,) = (process for process in psutil.process_iter(["name"]) if process.info["name"] == "raylet")
+    return sum(raylet.cpu_times()[:2])
+both = lambda: cpu() + ray.get(there(cpu).remote())
+seconds, used = [], []
+for _ in range(15):
+    used.append(both())
     ray.wait([made := large.remote()], fetch_local=False)
     began = time.perf_counter()
     ray.wait([made], fetch_local=True)
     seconds.append(time.perf_counter() - began)
-print(json.dumps(found | {"seconds to fetch 100 MB": sorted(seconds)[2]}))
+# The first fetches also fill the object stores' pages.
+found["CPU seconds of both raylets for 100 MB"] = (both() - used[5]) / 10
+print(json.dumps(found | {"seconds to fetch 100 MB": sorted(seconds[:5])[2]}))
 """
 
 
@@ -46,12 +53,12 @@ def measure(*options: str) -> dict[str, float]:
 
 
 def main(rounds: int = 7) -> None:
-    plain, encrypted = zip(*((measure(), measure("--tls")) for _ in range(rounds)), strict=True)
+    plain, encrypted = zip(*((measure("--no-tls"), measure()) for _ in range(rounds)), strict=True)
     save(
         "tls",
         {
             "without": spreads(plain),
-            "with --tls": spreads(encrypted),
+            "with": spreads(encrypted),
             "with / without": ratios(encrypted, plain),
         },
     )

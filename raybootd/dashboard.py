@@ -1,29 +1,31 @@
 """A way to Ray's dashboard on this machine's loopback, which follows the head.
 
-`raybootd dashboard` serves it signed in. Under --tls, a command from outside the cluster gets one in the
+`raybootd dashboard` serves it signed in. Under TLS, a command from outside the cluster gets one in the
 background, without the token: `python -m raybootd.dashboard SOCKET PID`, with the cluster on standard input.
 """
 
 import asyncio
 import os
+import re
 import socket
 import sys
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import h11
 import msgspec
 
 from raybootd.access import Cluster
 from raybootd.config.secret import Keys
 from raybootd.core.protocol.messages import Answer
-from raybootd.net import probes, tunnel
+from raybootd.net import forward, probes, tunnel
 from raybootd.net.signing import OtherSecret
 
 # Longer than a failover with a head store takes.
 PATIENCE = 60.0
 ADDRESS_KEPT = 1.0
-_OWN_NAMES = ("127.0.0.1", "localhost", "::1")
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Forwarder:
@@ -38,22 +40,22 @@ class Forwarder:
     async def _admit(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Whoever uses the dashboard can run code on every node, and loopback is open to all of this host's users."""
 
-        async def dial(request: bytes) -> tuple[tunnel.Stream, bytes]:
+        async def dial(request: h11.Request) -> tuple[tunnel.Stream, h11.Request]:
             if self._signs_in:
                 if _owner(writer) not in (0, os.getuid()):
-                    raise tunnel.Forbidden("only the user who started `raybootd dashboard` may use it")
+                    raise forward.Refused("only the user who started `raybootd dashboard` may use it")
                 _check_origin(request)
             return await self._dial(request)
 
-        await tunnel.forward((reader, writer), dial, PATIENCE)
+        await forward.serve((reader, writer), dial, PATIENCE)
 
-    async def _dial(self, request: bytes) -> tuple[tunnel.Stream, bytes]:
+    async def _dial(self, request: h11.Request) -> tuple[tunnel.Stream, h11.Request]:
         async with self._asking:
             if time.monotonic() > self._asked_at + ADDRESS_KEPT:
                 try:
                     self._answer = await asyncio.to_thread(self._cluster.ask, "env", Answer)
                 except OtherSecret as error:
-                    raise tunnel.Forbidden(f"{error}, and start this command again") from None
+                    raise forward.Refused(f"{error}, and start this command again") from None
                 self._asked_at = time.monotonic()
         keys = self._cluster.keys_in_force(self._answer)
         if self._signs_in and keys.ray_token:
@@ -78,20 +80,17 @@ def _owner(writer: asyncio.StreamWriter) -> int | None:
     return None
 
 
-def _check_origin(request: bytes) -> None:
+def _check_origin(request: h11.Request) -> None:
     """A page from elsewhere must not reach the cluster through this user's browser."""
-    host, origin = tunnel.header(request, "Host"), tunnel.header(request, "Origin")
-    if urlsplit(f"//{host}").hostname not in _OWN_NAMES or origin not in ("", f"http://{host}"):
-        raise tunnel.Forbidden("the dashboard is served only to its own pages, at 127.0.0.1 or localhost")
+    host, origin = forward.header(request, "Host"), forward.header(request, "Origin")
+    if not _OWN_HOST.fullmatch(host) or origin not in ("", f"http://{host}"):
+        raise forward.Refused("the dashboard is served only to its own pages, at 127.0.0.1 or localhost")
 
 
-def _signed(request: bytes, token: str) -> bytes:
+def _signed(request: h11.Request, token: str) -> h11.Request:
     """Only a connection's first request passes here, so each request gets a connection of its own."""
-    upgrades = bool(tunnel.header(request, "Upgrade"))
-    replaced = (b"authorization:",) if upgrades else (b"authorization:", b"connection:")
-    lines = [line for line in request.split(b"\r\n") if line and not line.lower().startswith(replaced)]
-    lines += [f"Authorization: Bearer {token}".encode(), *[b"Connection: close"] * (not upgrades)]
-    return b"\r\n".join([*lines, b"", b""])
+    once = {} if forward.header(request, "Upgrade") else {"Connection": "close"}
+    return forward.with_headers(request, {"Authorization": f"Bearer {token}", **once})
 
 
 async def _serve_while_alive(cluster: Cluster, sock: socket.socket, pid: int) -> None:

@@ -6,12 +6,22 @@ from raybootd import consent
 from raybootd.agent.context import Context
 from raybootd.core.hostlist import join_port
 from raybootd.host import addresses
-from raybootd.rayctl import environment
+from raybootd.rayctl import arguments, environment, no_node
+
+# The key of the work that holds the dashboard's usual port on a worker, which a head's own Ray will want.
+USUAL_PORT_WORK = "the dashboard's usual port"
+EVERY_ADDRESS = ("0.0.0.0", "::")
 
 
 def on_loopback(context: Context) -> bool:
     address = context.snapshot.report.address
     return bool(address) and addresses.is_loopback(address)
+
+
+def own_dashboard(context: Context) -> str:
+    """The host at which a head reaches its own dashboard."""
+    host = arguments.dashboard_host(context.plan, address := context.snapshot.report.address)
+    return address if host in EVERY_ADDRESS else host
 
 
 def ray_endpoints(context: Context, remote: bool = False) -> tuple[str, str] | None:
@@ -23,8 +33,12 @@ def ray_endpoints(context: Context, remote: bool = False) -> tuple[str, str] | N
         host, gcs, dashboard = session.address, session.gcs_port, session.dashboard_port
     else:
         return None
-    encrypted = context.plan.settings.tls and context.me.early_port
-    url = join_port(addresses.LOOPBACK, context.me.early_port) if encrypted else join_port(host, dashboard)
+    if context.plan.settings.tls and context.me.early_port:
+        url = join_port(addresses.LOOPBACK, context.me.early_port)
+    elif context.snapshot.is_head and not (remote or context.me.relay):
+        url = join_port(own_dashboard(context), dashboard)
+    else:
+        url = join_port(host, dashboard)
     return join_port(host, gcs), f"http://{url}"
 
 
@@ -42,6 +56,12 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
         if early:
             dashboard = f"http://{addresses.LOOPBACK}:{context.me.early_port}"
         env |= {"RAY_ADDRESS": gcs, "RAY_DASHBOARD_ADDRESS": dashboard, "RAYBOOTD_HEAD_ADDRESS": head}
-        if early or ((context.me.relay or context.plan.settings.tls) and not remote):
+        # It outranks RAY_ADDRESS, so a script's http://127.0.0.1:8265 leads there whatever the port is.
+        if not remote and (context.snapshot.is_head or context.me.relay or context.plan.settings.tls):
             env["RAY_API_SERVER_ADDRESS"] = dashboard
+        set_aside = assignment and (assignment.role == "spare" or assignment.drain)
+        if remote or set_aside or context.snapshot.report.quarantine:
+            fixed = arguments.fixed_ports(arguments.user_options(context.plan, "head"))
+            port = fixed.get("--ray-client-server-port", arguments.CLIENT_PORT)
+            env[no_node.VARIABLE] = no_node.advice(join_port(head, port))
     return env

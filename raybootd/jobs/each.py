@@ -74,7 +74,7 @@ def runtime_env(working_dir: str | None, pip: Sequence[str], env: Mapping[str, s
 
 @contextlib.contextmanager
 def connected(cluster: access.Cluster) -> Iterator["Jobs"]:
-    before = driver.adopt({"RAY_API_SERVER_ADDRESS": None, **cluster.variables()})
+    before = driver.join(cluster.variables())
     from ray.util.state.exception import RayStateApiException
 
     try:

@@ -15,8 +15,9 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from raybootd.config import values
 from raybootd.config.load import as_text, suggestion
-from raybootd.config.settings import OPTIONS, flag
+from raybootd.config.settings import OPTIONS, Settings, flag
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.jobs import placement
 from raybootd.jobs.placement import Placement, Wish
@@ -60,11 +61,13 @@ def ray_launch(
 
 
 def _flags(settings: dict[str, object]) -> dict[str, str | list[str]]:
-    flags = {}
+    flags: dict[str, str | list[str]] = {}
     for key, value in settings.items():
         if key not in OPTIONS:
             raise UsageError(f"ray_launch has no setting {key!r}{suggestion(key, [*Wish._fields, *OPTIONS])}")
-        if value is not None and value is not False:
+        if value is False and getattr(Settings(), key) is True:
+            flags[key] = "false"
+        elif value is not None and value is not False:
             flags[key] = as_text(key, value, f"ray_launch({key}=)")
     return flags
 
@@ -72,7 +75,12 @@ def _flags(settings: dict[str, object]) -> dict[str, str | list[str]]:
 def _words(flags: dict[str, str | list[str]]) -> Iterator[str]:
     for key, texts in flags.items():
         for text in [texts] if isinstance(texts, str) else texts:
-            yield f"{flag(key)}={text}" if OPTIONS[key].metavar else flag(key)
+            if OPTIONS[key].metavar:
+                yield f"{flag(key)}={text}"
+            elif values.truth(text):
+                yield flag(key)
+            elif getattr(Settings(), key) is True:
+                yield flag(f"no_{key}")
 
 
 class _Call(Future[Any]):

@@ -2,26 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterable
-
-from raybootd.errors import RaybootdError
+from collections.abc import Callable, Iterable
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-# Given the head of a caller's first request, it returns the connection to use and what to send first on that.
-Dial = Callable[[bytes], Awaitable[tuple[Stream, bytes]]]
 
 # In place of a port: the dashboard, wherever the head is.
 DASHBOARD = 0
-# In a request from the dashboard that is meant for another node's dashboard agent.
-FORWARD_TO = "Raybootd-Forward-To"
 CONNECT_TIMEOUT = 3.0
-REQUEST_TIMEOUT = 120.0
-RETRY = 0.1
 _CONNECTED = b"connected\n"
-
-
-class Forbidden(Exception):
-    """Raised by a `Dial` to turn the caller away at once."""
 
 
 async def connect(agent: tuple[str, int], signing_keys: Iterable[str], port: int) -> Stream:
@@ -71,39 +59,3 @@ async def splice(one: Stream, other: Stream) -> None:
                 await writer.drain()
 
     await asyncio.gather(pour(one[0], other[1]), pour(other[0], one[1]))
-
-
-async def forward(caller: Stream, dial: Dial, patience: float) -> None:
-    """Serve one local HTTP connection. It is kept waiting while there is no dashboard, as during a failover."""
-    reader, writer = caller
-    with (
-        contextlib.closing(writer),
-        contextlib.suppress(OSError, EOFError, ValueError, asyncio.LimitOverrunError),
-    ):
-        async with asyncio.timeout(REQUEST_TIMEOUT):
-            request = await reader.readuntil(b"\r\n\r\n")
-        deadline = asyncio.get_running_loop().time() + patience
-        while True:
-            try:
-                target, first = await dial(request)
-                break
-            except Forbidden as error:
-                refuse(writer, "403 Forbidden", str(error))
-                return
-            except (OSError, RaybootdError) as error:
-                if asyncio.get_running_loop().time() > deadline or reader.at_eof():
-                    refuse(writer, "502 Bad Gateway", f"Ray's dashboard cannot be reached: {error}")
-                    return
-                await asyncio.sleep(RETRY)
-        target[1].write(first)
-        await splice(caller, target)
-
-
-def refuse(writer: asyncio.StreamWriter, status: str, text: str) -> None:
-    head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain; charset=utf-8\r\nConnection: close\r\n\r\n"
-    writer.write(f"{head}raybootd: {text}\n".encode(errors="replace"))
-
-
-def header(request: bytes, name: str) -> str:
-    lines = (line.partition(":") for line in request.decode("latin-1").split("\r\n")[1:])
-    return next((value.strip() for key, _, value in lines if key.lower() == name.lower()), "")

@@ -11,6 +11,7 @@ from raybootd.config.plan import Plan
 from raybootd.core.protocol.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL, Kind
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import gpus, limits, ports
+from raybootd.host.addresses import LOOPBACK
 from raybootd.rayctl import internals
 
 Options = dict[str, str | None]
@@ -41,11 +42,13 @@ _NODE_PORTS = (
     "--dashboard-agent-listen-port",
     "--metrics-export-port",
 )
+DASHBOARD_PORT = 8265
+CLIENT_PORT = 10001
 # Ray's usual ports where they can be had. The last two are set through variables.
 _HEAD_PORTS = {
     "--port": 6379,
-    "--dashboard-port": 8265,
-    "--ray-client-server-port": 10001,
+    "--dashboard-port": DASHBOARD_PORT,
+    "--ray-client-server-port": CLIENT_PORT,
     "AUTOSCALER_METRIC_PORT": 0,
     "DASHBOARD_METRIC_PORT": 0,
 }
@@ -71,6 +74,8 @@ class Start(NamedTuple):
     ports: dict[str, int]
     # Usual ports that could not be had.
     moved: list[str]
+    # Options that this Ray lacks.
+    left_out: list[str]
 
 
 def read_options(words: tuple[str, ...], where: str) -> Options:
@@ -145,9 +150,10 @@ def check(plan: Plan) -> None:
                 f"RAY_DEFAULT_OBJECT_STORE_{name}={text} is not a number that Ray reads"
             ) from None
     given = user_options(plan, "head")
-    if plan.settings.tls and "--dashboard-host" in given:
+    if plan.tls_chosen and plan.settings.tls and (host := open_dashboard_host(plan)):
         raise UsageError(
-            "--tls keeps the dashboard on loopback, so it takes no --dashboard-host; use `raybootd dashboard`"
+            f"--dashboard-host={host} opens the dashboard without encryption; use `raybootd dashboard`, "
+            "or leave out --tls, and all but that port is still encrypted"
         )
     if given and (known := known_options()):
         for name in given.keys() - known:
@@ -165,6 +171,19 @@ def user_labels(plan: Plan) -> dict[str, Any]:
 
 def has_dashboard(plan: Plan) -> bool:
     return (user_options(plan, "head").get("--include-dashboard") or "").lower() not in ("false", "0", "no")
+
+
+def open_dashboard_host(plan: Plan) -> str | None:
+    """The user's --dashboard-host, unless it is loopback's usual address."""
+    host = user_options(plan, "head").get("--dashboard-host")
+    return None if host in ("localhost", LOOPBACK) else host
+
+
+def dashboard_host(plan: Plan, address: str) -> str:
+    """Where the dashboard listens on a head with that address. Under TLS its agent opens any other address for it."""
+    if plan.settings.tls:
+        return LOOPBACK
+    return user_options(plan, "head").get("--dashboard-host") or address
 
 
 def fixed_ports(options: Options) -> dict[str, int]:
@@ -194,22 +213,23 @@ def build(
         ours |= {"--min-worker-port": str(workers[0]), "--max-worker-port": str(workers[-1])}
         if not _worker_ports(user):
             ours["--worker-port-list"] = ",".join(map(str, ports.left_to_ray(workers)))
-    if kind != "worker":
-        ours |= {"--head": None, "--dashboard-host": "127.0.0.1" if plan.settings.tls else address}
     labels = {key: _label(value) for key, value in (found_labels or {}).items() if value}
     labels |= _mapping("--labels", user) | {RANK_LABEL: str(rank), NAME_LABEL: _label(name)}
     if kind == "bare head":
         labels[BARE_LABEL] = "true"
     options = ours | user | {key: str(port) for key, port in chosen.items() if key.startswith("--")}
+    if kind != "worker":
+        options |= {"--head": None, "--dashboard-host": dashboard_host(plan, address)}
     if kind == "bare head" or (plan.settings.dedicated_head and rank == 0):
         options["--resources"] = json.dumps(_NO_ACCELERATORS | _mapping("--resources", user))
     if no_tasks:
         options |= {"--num-cpus": "0", "--num-gpus": "0", "--resources": json.dumps(_NO_ACCELERATORS)}
     options["--labels"] = ",".join(f"{key}={value}" for key, value in labels.items())
-    for lacking in lacking_options():
-        options.pop(lacking, None)
+    left_out = [name for name in lacking_options() if options.pop(name, None)]
     args = [key if value is None else f"{key}={value}" for key, value in options.items()]
-    return Start(args, {key: str(port) for key, port in chosen.items() if key.isupper()}, chosen, moved)
+    return Start(
+        args, {key: str(port) for key, port in chosen.items() if key.isupper()}, chosen, moved, left_out
+    )
 
 
 def _label(name: str) -> str:

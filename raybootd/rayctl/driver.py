@@ -5,7 +5,14 @@ import sys
 import warnings
 from collections.abc import Mapping
 
-from raybootd.rayctl import internals
+from raybootd.rayctl import driver_exit, environment, internals
+
+
+def join(variables: Mapping[str, str]) -> dict[str, str | None]:
+    """Adopt a cluster's variables in place of those of any other."""
+    return adopt(
+        {name: None for name in os.environ if environment.is_stale(name, os.environ)} | dict(variables)
+    )
 
 
 def adopt(variables: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -16,6 +23,8 @@ def adopt(variables: Mapping[str, str | None]) -> dict[str, str | None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if variables.get("RAY_USE_TLS"):
+        driver_exit.install()
     if "ray" in sys.modules:
         if limits := internals.limits((internals.SWITCHING_CLUSTERS,)):
             warnings.warn(f"raybootd: {limits[0]}", stacklevel=2)

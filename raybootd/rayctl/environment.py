@@ -14,16 +14,15 @@ from raybootd.errors import UsageError
 from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
 from raybootd.rayctl import internals, tls_files
+from raybootd.rayctl.internals import STORE_SINCE
 
-# The first Ray with a RocksDB store for GCS.
-STORE_SINCE = (2, 57)
 LARGE_CLUSTER = 100
 
 # Left by an earlier Ray or shell, each would lead a node or driver to another cluster, or lock it out.
 STALE = re.compile(
     r"RAY_(ADDRESS|API_SERVER_ADDRESS|DASHBOARD_ADDRESS|REDIS_ADDRESS|AUTH_(MODE|TOKEN|TOKEN_PATH)|auth_mode|GCS_SERVER_PORT"
     r"|gcs_storage(_path)?|external_storage_namespace|ENABLE_WINDOWS_OR_OSX_CLUSTER|OVERRIDE_NODE_ID_FOR_TESTING"
-    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER)"
+    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER)|RAYBOOTD_WITHOUT_NODE"
 )
 
 

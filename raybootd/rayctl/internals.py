@@ -1,31 +1,71 @@
-"""The one list of what raybootd uses of Ray beyond its documented interface, and of what each piece is for.
+"""The list of what raybootd uses of Ray beyond its documented interface, and of what each piece is for.
 
-`python -m raybootd.rayctl.internals` prints what the installed Ray lacks. A test checks that no
-module of `rayctl` uses a name that is not listed here, and that the tested Rays have them all.
+The names by which the work is read are spelled out in `work.names`, and are taken in from there.
+`python -m raybootd.rayctl.internals` prints what the installed Ray lacks. Tests check that raybootd's code
+uses nothing that is not listed here, and that the tested Rays have all of it.
 """
 
 import importlib
 import importlib.util
 import json
+import mmap
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from raybootd.rayctl.work import names as work
+
 OLDEST_TESTED = (2, 52)
 NEWEST_TESTED = (2, 61)
+# The first Ray with a RocksDB store for GCS.
+STORE_SINCE = (2, 57)
 
 
 class Feature(NamedTuple):
     # What holds without it.
     without: str
     # Private Python names, as `module:attribute`.
-    names: tuple[str, ...]
+    names: tuple[str, ...] = ()
+    # Words that raybootd matches or sends, as `file:words`, with the file of Ray's that has them too.
+    texts: tuple[str, ...] = ()
+    # It is not asked of an earlier Ray, which does without.
+    since: tuple[int, int] = OLDEST_TESTED
+
+    def lapse(self, missing: str) -> str:
+        return f"this Ray has no {missing}, so {self.without}"
 
 
 def _of(owner: str, names: str) -> tuple[str, ...]:
     return tuple(owner + name for name in names.split())
 
+
+def _in(file: str, *texts: str) -> tuple[str, ...]:
+    return tuple(f"{file}:{text}" for text in texts)
+
+
+_SERVICES = "_private/services.py"
+_GCS_SERVICES = "core/generated/gcs_service_pb2.py"
+_AUTOSCALER_SERVICES = "core/generated/autoscaler_pb2.py"
+_RAYLET = "core/src/ray/raylet/raylet"
+# By these, the starter knows the command lines of Ray's processes.
+WORKER_COMMAND = "--python_worker_command="
+AGENT_COMMAND = "--dashboard_agent_command="
+DASHBOARD_SCRIPT = "dashboard.py"
+CLIENT_SERVER = "ray.util.client.server"
+WITHOUT_HTTP = ("monitor.py", "ray_process_reaper.py")
+SETUP_WORKER = "_private/workers/setup_worker.py"
+CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
+ALLOCATOR = "libjemalloc.so"
+# A function in Ray's library. Where `driver_exit` cannot find it, gRPC's own warning says so.
+EXIT_WAIT = "_Z35grpc_wait_for_shutdown_with_timeout"
+
+# gRPC methods. Whether GCS has one shows when it is called; `rpc` says what happens without it.
+CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"
+GET_ALL_NODE_INFO = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
+UNREGISTER_NODE = "/ray.rpc.NodeInfoGcsService/UnregisterNode"
+GET_RESOURCE_STATE = "/ray.rpc.autoscaler.AutoscalerStateService/GetClusterResourceState"
+DRAIN_NODE = "/ray.rpc.autoscaler.AutoscalerStateService/DrainNode"
 
 ADAPTED_NODE = Feature(
     "plain `ray start` is used: it starts more slowly, and restarts as a whole when any of its processes ends",
@@ -56,12 +96,84 @@ SWITCHING_CLUSTERS = Feature(
         ),
     ),
 )
-# Older raylets do not wait for their agent and have none of these, so nothing is lost or said without them.
 EARLY_REGISTRATION = Feature(
-    "", _of("ray._raylet:", "DASHBOARD_AGENT_LISTEN_PORT_NAME persist_port get_port_filename")
+    "a node joins only once its dashboard agent is up, and fails if that takes over 15 s",
+    _of("ray._raylet:", "DASHBOARD_AGENT_LISTEN_PORT_NAME persist_port get_port_filename"),
+    since=STORE_SINCE,
 )
-# Only a head with a store uses it, so older Rays, which have neither, lose nothing.
-BARE_HEAD_AGENT = Feature("", ("ray._private.services:find_node_ids",))
+BARE_HEAD_AGENT = Feature(
+    "with --head-store, submitted jobs' logs may not be found, and the head ends with its host's worker",
+    ("ray._private.services:find_node_ids",),
+    (*_in(_SERVICES, AGENT_COMMAND, '"-u"', "--node-id="),),
+    STORE_SINCE,
+)
+ENCRYPTED_AGENT = Feature(
+    "its dashboard agent's calls cannot be encrypted, and a node starts only with --no-tls",
+    texts=_in(_SERVICES, AGENT_COMMAND, WORKER_COMMAND),
+)
+NODE_VARIABLES = Feature(
+    "a driver that forwards its whole environment gives its node's address and GPUs to every worker",
+    texts=(
+        *_in(_SERVICES, WORKER_COMMAND),
+        *_in(SETUP_WORKER, "exec_worker"),
+        *_in("_private/runtime_env/context.py", "os.execvp("),
+    ),
+)
+QUIET_DASHBOARD = Feature(
+    "the dashboard may query the clouds' metadata addresses as it starts",
+    texts=(
+        *_in(_SERVICES, DASHBOARD_SCRIPT),
+        *_in("dashboard/modules/usage_stats/usage_stats_head.py", CLUSTER_CONFIG),
+    ),
+)
+OTHER_CHILDREN = Feature(
+    "a Ray Client may fail to connect now and then, and its own HTTP calls may be refused",
+    texts=_in(_SERVICES, CLIENT_SERVER, *WITHOUT_HTTP),
+)
+QUICK_TRANSFERS = Feature("large objects cross between hosts more slowly", texts=_in(_SERVICES, ALLOCATOR))
+JOBS_API = Feature(
+    "`run` cannot wait for submitted jobs, and a new head does not look after those of the old one",
+    texts=(
+        *_in("dashboard/modules/job/job_head.py", "/api/jobs/"),
+        *_in("dashboard/modules/job/job_agent.py", "/api/job_agent/jobs/", "/logs"),
+    ),
+)
+JOB_OUTPUT = Feature(
+    "`each` prints some lines of Ray's own",
+    texts=_in("dashboard/modules/job/job_manager.py", "Runtime env is setting up"),
+)
+PROCESS_TITLES = Feature(
+    "a frozen agent of Ray's is not noticed, and `stacks` may miss or misname processes",
+    texts=(
+        *_in("_private/ray_constants.py", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray::IDLE"),
+        *_in(_SERVICES, "agent.py", "main.py"),
+        *_in("dashboard/subprocesses/module.py", "ray-dashboard"),
+        *_in("dashboard/modules/job/job_supervisor.py", "JobSupervisor"),
+    ),
+    since=STORE_SINCE,
+)
+FOLDERS = Feature(
+    "Ray's logs are not found",
+    texts=(
+        *_in("_private/ray_constants.py", "session_latest"),
+        *_in("_common/utils.py", "ray_current_cluster"),
+    ),
+)
+RAYLET_WORDS = Feature(
+    "`why` may not say which of Ray's agents or workers has died, or that memory ran out",
+    texts=_in(_RAYLET, "one Ray agent failed, agent_name = ", "Killing ", "Disconnecting ", " received"),
+)
+RAYLET_OPTIONS = Feature(
+    "test clusters lack some attributes of their nodes, and a driver may be refused beside a node",
+    texts=_in(_SERVICES, "--gcs-address=", "--node_id=", "--node_ip_address=", "--listen-port="),
+)
+DEMAND = Feature(
+    "a request that cannot be placed may go unreported",
+    texts=(
+        *_in(_AUTOSCALER_SERVICES, GET_RESOURCE_STATE.rpartition("/")[2]),
+        *_in("_raylet.so", "node:__internal_implicit_resource_"),
+    ),
+)
 GCS_CLIENTS = Feature(
     "test clusters have no `global_state` and no `get_gcs_client()`",
     (
@@ -69,21 +181,63 @@ GCS_CLIENTS = Feature(
         "ray._private.state:GlobalState._initialize_global_state",
     ),
 )
-FEATURES = (
+NODE_TABLE = Feature(
+    "a dead node may stay in Ray's table for a minute, and its work wait as long",
+    texts=_in(_GCS_SERVICES, *(method.rpartition("/")[2] for method in (GET_ALL_NODE_INFO, UNREGISTER_NODE))),
+)
+DRAINS = Feature("a node cannot drain", texts=_in(_AUTOSCALER_SERVICES, DRAIN_NODE.rpartition("/")[2]))
+WORK = Feature(
+    "the work on the cluster is not seen whole, for `jobs`, drains and stalls",
+    texts=(
+        *_in(
+            _GCS_SERVICES,
+            *(
+                m.name
+                for m in vars(work).values()
+                if isinstance(m, work.Method) and m.service.endswith("GcsService")
+            ),
+            work.SUBSCRIBE,
+            work.POLL,
+        ),
+        *_in("core/generated/reporter_pb2.py", work.STREAM_LOG.name),
+        *_in("dashboard/modules/job/job_head.py", work.INTERNAL_NAMESPACE),
+        *_in("dashboard/modules/job/common.py", work.DRIVER_LOG.partition("{")[0]),
+        *_in("dashboard/consts.py", work.AGENT_KEY),
+        *_in("dashboard/modules/job/common.py", "job_info_", "job_actor_", work.SUBMISSION_METADATA),
+    ),
+)
+LOG_FILES = Feature(
+    "Ray's own logs may be taken for a user's, and never be dropped from a full disk",
+    texts=_in("_private/ray_constants.py", ":job_id:", ":task_name:", ":actor_name:"),
+)
+# Each node's starter checks these, and the others are checked where they are used. `doctor` checks all.
+OF_EVERY_NODE = (
     ADAPTED_NODE,
+    EARLY_REGISTRATION,
+    NODE_VARIABLES,
+    QUIET_DASHBOARD,
+    OTHER_CHILDREN,
+    QUICK_TRANSFERS,
+    JOBS_API,
+    JOB_OUTPUT,
+    PROCESS_TITLES,
+    FOLDERS,
+    RAYLET_WORDS,
+    RAYLET_OPTIONS,
+    DEMAND,
+    NODE_TABLE,
+    DRAINS,
+    WORK,
+    LOG_FILES,
+)
+FEATURES = (
+    *OF_EVERY_NODE,
     LOOPBACK_WORKERS,
+    BARE_HEAD_AGENT,
+    ENCRYPTED_AGENT,
     SWITCHING_CLUSTERS,
     GCS_CLIENTS,
-    EARLY_REGISTRATION,
-    BARE_HEAD_AGENT,
 )
-
-# gRPC methods. Whether GCS has one shows when it is called; `rpc` says what happens without it.
-CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"
-GET_ALL_NODE_INFO = "/ray.rpc.NodeInfoGcsService/GetAllNodeInfo"
-UNREGISTER_NODE = "/ray.rpc.NodeInfoGcsService/UnregisterNode"
-GET_RESOURCE_STATE = "/ray.rpc.autoscaler.AutoscalerStateService/GetClusterResourceState"
-DRAIN_NODE = "/ray.rpc.autoscaler.AutoscalerStateService/DrainNode"
 
 # Options that `ray start --help` hides. One that this Ray lacks is left out, and Ray then chooses by itself.
 HIDDEN_FLAGS = ("--node-name", "--memory", "--labels")
@@ -92,6 +246,11 @@ VARIABLES = (
     "AUTOSCALER_METRIC_PORT",
     "DASHBOARD_METRIC_PORT",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO",
+    "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES",
+    "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION",
+    "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL",
+    "RAY_GCS_SERVER_PORT",
     "RAY_AUTH_SKIP_METRICS",
     "RAY_agent_register_timeout_ms",
     "RAY_gcs_max_active_rpcs_per_handler",
@@ -104,18 +263,32 @@ VARIABLES = (
     "RAY_gcs_storage_path",
     "RAY_health_check_failure_threshold",
     "RAY_num_server_call_thread",
+    "RAY_object_spilling_directory",
 )
+
+
+def _file(name: str) -> Path | None:
+    ray = importlib.util.find_spec("ray")
+    return file if ray and ray.origin and (file := Path(ray.origin).parent / name).is_file() else None
 
 
 def source(module: str) -> str | None:
     """That module of Ray's as text, without importing Ray; None if there is no such Python file."""
-    ray = importlib.util.find_spec("ray")
-    file = (
-        Path(ray.origin).parent.joinpath(*module.split(".")[1:]).with_suffix(".py")
-        if ray and ray.origin
-        else None
-    )
-    return file.read_text() if file and file.exists() else None
+    file = _file(f"{module.removeprefix('ray.').replace('.', '/')}.py")
+    return file.read_text() if file else None
+
+
+def installed() -> tuple[int, ...]:
+    found = re.search(r'^version = "(.*)"', source("ray._version") or "", re.MULTILINE)
+    return release(found[1]) if found else NEWEST_TESTED
+
+
+def has_text(text: str) -> bool:
+    name, _, words = text.partition(":")
+    if not (file := _file(name)) or not file.stat().st_size:
+        return False
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ) as content:
+        return content.find(words.encode()) >= 0
 
 
 def is_importable(name: str) -> bool:
@@ -142,13 +315,18 @@ def lacking(feature: Feature, has: Callable[[str], bool] = is_importable) -> str
     if feature is ADAPTED_NODE:
         attributes = _of("ray._private.node:Node.", " ".join(NODE_ATTRIBUTES))
         missing += [name for name in attributes if not is_in_source(name)]
-    return missing[0].replace(":", ".") if missing else None
+    if missing:
+        return missing[0].replace(":", ".")
+    # Reading a program takes long from a network file system, and those of the tested Rays are known.
+    texts = (text for text in feature.texts if ".py:" in text or installed() > NEWEST_TESTED)
+    absent = (text.partition(":") for text in texts if not has_text(text))
+    return next((f"{words.strip()!r} in {file}" for file, _, words in absent), None)
 
 
 def limits(features: tuple[Feature, ...] = FEATURES, has: Callable[[str], bool] = is_importable) -> list[str]:
     """A sentence for each of these features that is off."""
-    found = ((lacking(feature, has), feature.without) for feature in features if feature.without)
-    return [f"this Ray has no {name}, so {without}" for name, without in found if name]
+    needed = (feature for feature in features if installed() >= feature.since)
+    return [feature.lapse(missing) for feature in needed if (missing := lacking(feature, has))]
 
 
 def release(version: str) -> tuple[int, ...]:

@@ -22,12 +22,15 @@ _OTHER_COMMANDS = ("ray.serve.scripts", "ray.dashboard.modules.job.cli", "ray.ut
 def main(folder: Path) -> None:
     _import_ray_start()
     adaptable = not internals.lacking(internals.ADAPTED_NODE)
+    limits = internals.limits(internals.OF_EVERY_NODE)
     while (orders := handoff.read_orders(folder)) is None:
         time.sleep(POLL)
     os.environ.update(node_variables.marked(os.environ | orders.env))
     args = ["start", "--block", *orders.args]
     temp = Path(next(arg for arg in args if arg.startswith("--temp-dir=")).partition("=")[2])
-    limits = internals.limits((internals.ADAPTED_NODE, *[internals.LOOPBACK_WORKERS] * orders.loopback))
+    limits += internals.limits(
+        (*[internals.LOOPBACK_WORKERS] * orders.loopback, *[internals.BARE_HEAD_AGENT] * orders.bare)
+    )
     for limit in limits:
         print(f"raybootd: {limit}", flush=True)
     if not adaptable:

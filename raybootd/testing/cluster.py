@@ -66,7 +66,7 @@ class Cluster:
         self._numbers = itertools.count()
         self.connected = False
         if Cluster._open == 0:
-            Cluster._undo = driver.adopt({**_DRIVER, "RAY_ADDRESS": None})
+            Cluster._undo = {"RAY_ADDRESS": None} | driver.join(_DRIVER)
         Cluster._open += 1
         if shutdown_at_exit:
             atexit.register(self.shutdown)

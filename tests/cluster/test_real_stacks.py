@@ -63,19 +63,25 @@ class TestAStandingCluster:
         need_module("pyarrow")
         assert "sum: 332833500" in net[1].raybootd("exec", "--", "python", EXAMPLES / "data.py").stdout
 
-    def test_train_and_its_checkpoints(self, net):
-        need_module("torch")
-        trained = net[0].raybootd(
-            "exec", "--", "python", EXAMPLES / "train.py", net.folder / "runs", timeout=280
-        )
-        assert "'began at': 0" in trained.stdout.partition("trained:")[2]
-        assert len(list(net.folder.glob("runs/example/checkpoint_*/state.pt"))) == 6
-
     def test_serve(self, net):
         deploy = f"cd {EXAMPLES}; {RAYBOOTD} exec -- serve run --non-blocking --working-dir . serve_app:app"
         net[1].sh(deploy)
         assert "RUNNING: 3" in net[2].raybootd("exec", "--", "serve", "status").stdout
         assert until(lambda: net[2].get("/", "http://127.0.0.1:8000")[1]).startswith("hello from node")
+
+
+def test_train_and_its_checkpoints_across_hosts_encrypted_with_no_flag_but_the_peers(hosts):
+    need_module("torch")
+    net = hosts(3)
+    script = net.folder / "train.py"
+    script.write_text((EXAMPLES / "train.py").read_text() + "print('TLS:', os.environ['RAY_USE_TLS'])\n")
+    runs = [
+        host.start(RAYBOOTD, "run", *net.peers, "--", "python", script, net.folder / "runs") for host in net
+    ]
+    assert [run.wait(300) for run in runs] == [0, 0, 0]
+    assert "'began at': 0" in runs[0].out.partition("trained:")[2]
+    assert len(list(net.folder.glob("runs/example/checkpoint_*/state.pt"))) == 6
+    assert ("TLS: 1" in runs[0].out, "grpc_wait_for_shutdown" in runs[0].err) == (True, False)
 
 
 def test_verls_worker_group_forms_across_hosts(hosts):

@@ -1,6 +1,7 @@
 """One standing cluster of three hosts, and a fourth that comes and goes: its commands, routes and refusals."""
 
 import json
+import re
 import signal
 import sys
 
@@ -45,13 +46,15 @@ def test_status_tells_the_same_on_every_host_and_from_elsewhere(net):
         "epoch": 1,
         "head": "node0",
         "ray_address": "10.77.0.10:6379",
-        "dashboard_url": "http://10.77.0.10:8265",
+        "dashboard_url": "http://127.0.0.1:8264",
         "missing": [],
     }
     assert [(n["name"], n["rank"], n["address"], n["role"], n["state"]) for n in status["nodes"]] == [
         (f"node{i}", i, f"10.77.0.1{i}", "worker" if i else "head", "ready") for i in range(3)
     ]
-    assert json.loads(net.login.raybootd("status", "--json", *PEERS).stdout) == status
+    assert json.loads(net.login.raybootd("status", "--json", *PEERS).stdout) == status | {
+        "dashboard_url": None
+    }
     assert "node1  1     10.77.0.11  worker  ready" in net[0].raybootd("status").stdout
     assert net[0].raybootd("why").stdout == "nothing has failed\n"
 
@@ -92,8 +95,24 @@ def test_exec_and_env_reach_the_cluster_without_the_secret(net):
     )
 
 
+def test_a_driver_is_refused_with_the_ways_that_work_unless_its_host_runs_a_node(net):
+    line, driver = (
+        ("exec", *PEERS, "--"),
+        "import ray; ray.init({}); print(ray.get(ray.remote(lambda: 42).remote()))",
+    )
+    for host in (net.login, net[3]):
+        refused = host.raybootd(*line, "python", "-c", driver.format(""), check=False)
+        assert (refused.returncode, refused.stderr.count("\n")) == (69, 1), refused.stderr
+        assert f"{host.name} runs no node" in refused.stderr
+    address = re.search(r'ray.init\((".*")\)', refused.stderr)[1]
+    assert "42" in net[3].raybootd(*line, "python", "-c", driver.format(address)).stdout.split()
+    assert "42" in net[3].raybootd(*line, "ray", "job", "submit", "--", "expr", "40", "+", "2").stdout.split()
+    assert "42" in net[2].raybootd(*line, "python", "-c", driver.format("")).stdout.split()
+
+
 def test_ray_wants_its_token_and_the_secret_shows_nowhere(net):
-    assert net[1].get("/api/jobs/", "http://10.77.0.10:8265")[0] in (401, 403)
+    assert net[1].get("/api/jobs/", "http://127.0.0.1:8265")[0] in (401, 403)
+    assert net[1].get("/api/jobs/", "http://10.77.0.10:8265")[0] == 0
     assert not any(SECRET in line for host in net for line in host.processes().values())
     assert not net[0].sh(f"grep -rlsF '{SECRET}' /tmp || true")
     assert all(SECRET not in agent.err for agent in net.agents)

@@ -1,18 +1,25 @@
-"""--tls, judged by what a capture of the test hosts' own traffic holds."""
+"""Encryption, judged by what a capture of the test hosts' own traffic holds."""
 
 import contextlib
 import json
 import signal
+import sys
 
 import pytest
 
 from raybootd.config.secret import Keys
+from raybootd.rayctl.dashboard_calls import FORWARD_TO, VARIABLE
 from tests.conftest import need, need_store, open_net
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SECRET, SMALL, until
 
 TOKEN = Keys.derive(SECRET, "default").ray_token
 WORDS = {"token": TOKEN, "data": "the-users-own-data", "messages": '"incarnation"'}
 CLIENT = "import ray; ray.init('ray://{}:10001'); print(ray.get(ray.remote(lambda x: x).remote('the-users-own-data')))"
+
+# As a script has it, and as a shell does that has nothing but the token.
+SUBMIT = "RAY_ADDRESS=http://127.0.0.1:8265 ray job submit -- expr 40 + 2"
+AT_THE_USUAL_ADDRESS = f"{SUBMIT} && env -u RAY_API_SERVER_ADDRESS {SUBMIT}"
+DRIVER = "import ray; ray.init(); print(ray.get(ray.remote(lambda: 42).remote()))"
 
 
 @contextlib.contextmanager
@@ -35,18 +42,18 @@ def test_without_it_the_capture_shows_the_token_the_data_and_the_messages(hosts)
     need("tcpdump", root=True)
     net = hosts(2)
     with capture(net) as seen:
-        runs = net.everywhere("run", "--", "python", JOBS / "marked.py")
+        job = f"python {JOBS}/marked.py && {AT_THE_USUAL_ADDRESS}"
+        runs = net.everywhere("run", "--no-tls", "--", "sh", "-c", job)
         assert [run.wait() for run in runs] == [0, 0]
     assert seen == list(WORDS)
+    assert runs[0].out.splitlines().count("42") == 2
 
 
 def test_a_run_is_encrypted_from_its_first_packet(hosts):
     need("tcpdump", root=True)
     net = hosts(2)
     with capture(net) as seen:
-        runs = net.everywhere(
-            "run", "--tls", "--log-dir", net.folder / "logs", "--", "python", JOBS / "marked.py"
-        )
+        runs = net.everywhere("run", "--log-dir", net.folder / "logs", "--", "python", JOBS / "marked.py")
         assert [run.wait() for run in runs] == [0, 0]
     assert (seen, runs[0].out.splitlines()[-1]) == ([], "[true, true, true]")
     assert not any(
@@ -69,8 +76,9 @@ class TestAStandingCluster:
                 "--silence-timeout",
                 "4s",
                 *SMALL,
+                "--head-args=--dashboard-host=0.0.0.0",
             )
-            net.agents = [host.start(RAYBOOTD, "serve", *net.line, "--tls") for host in net[:3]]
+            net.agents = [host.start(RAYBOOTD, "serve", *net.line) for host in net[:3]]
             net[0].raybootd("wait")
             yield net
 
@@ -109,16 +117,44 @@ class TestAStandingCluster:
         gcs = json.loads(net.login.raybootd("status", "--json", "--peers", "node1").stdout)["ray_address"]
         shake = net.login.run("openssl", "s_client", "-tls1_2", "-alpn", "h2", "-connect", gcs, check=False)
         assert (shake.returncode, "CN" in shake.stdout and "raybootd node" in shake.stdout) == (1, True)
-        assert net.login.run("curl", "-s", "http://node1:8265", check=False).returncode == 7
+        assert net.login.run("curl", "-s", "http://node2:8265", check=False).returncode == 7
+
+    def test_a_dashboard_host_is_opened_on_the_head_asks_for_the_token_and_is_warned_of(self, net):
+        assert net.login.get("/api/jobs/", "http://node1:8265")[0] == 401
+        signed = ("curl", "-sf", "-H", f"Authorization: Bearer {TOKEN}", "http://node1:8265/api/jobs/")
+        assert WORDS["data"] in net.login.run(*signed).stdout
+        assert "--dashboard-host opens 0.0.0.0:8265 without encryption" in net.agents[1].err
+
+    def test_the_dashboard_is_at_the_usual_address_on_the_head_and_on_a_worker(self, net):
+        for host in net[1:3]:
+            line = ("exec", "--", "sh", "-c", f"env -u RAY_API_SERVER_ADDRESS {SUBMIT}")
+            assert "42" in host.raybootd(*line).stdout.splitlines()
+
+    def test_the_way_to_another_nodes_loopback_needs_the_token(self, net):
+        call = ("curl", "-s", "-H", f"{FORWARD_TO}: 10.77.0.12 1280", "http://127.0.0.1:8263/healthz")
+        assert "needs Ray's token" in net[1].run(*call).stdout
+        assert net[1].run(*call, "-H", f"Authorization: Bearer {TOKEN}").stdout == "ok\n"
+
+    def test_a_dashboard_that_calls_a_node_with_another_library_is_stopped(self, net):
+        code = "import urllib.request; urllib.request.urlopen('http://node2:1280/healthz')"
+        called = net[1].run(sys.executable, "-c", code, env={VARIABLE: "10.77.0.11,8264"}, check=False)
+        assert "port 1280 of 10.77.0.12 would not be encrypted" in called.stderr
+
+    def test_a_driver_exits_without_a_wait_or_a_warning_and_with_every_librarys_handlers(self, net):
+        handler = "import ctypes; c = ctypes.CDLL(None); c.strdup.restype = ctypes.c_void_p; "
+        handler += "c.__cxa_atexit(c.puts, ctypes.c_void_p(c.strdup(b'handled')), None); "
+        ended = net[2].raybootd("exec", "--", "python", "-c", f"{handler}{DRIVER}; exit(3)", check=False)
+        assert (ended.returncode, ended.stdout.split()[-2:]) == (3, ["42", "handled"])
+        assert "grpc_wait_for_shutdown" not in ended.stderr
 
     def test_a_node_without_it_is_refused_and_told_why(self, net):
-        node = net[3].start(RAYBOOTD, "serve", *net.line)
+        node = net[3].start(RAYBOOTD, "serve", *net.line, "--no-tls")
         assert (node.wait(), "has --tls, but this node has not" in node.last_line) == (69, True)
 
 
 def test_a_node_or_a_command_with_it_is_refused_by_a_head_without(hosts):
     net = hosts(2)
-    net.everywhere("serve", *NO_DASHBOARD, hosts=net[:1])
+    net.everywhere("serve", "--no-tls", *NO_DASHBOARD, hosts=net[:1])
     (node,) = net.everywhere("serve", "--tls", hosts=net[1:])
     assert (node.wait(), "has no --tls, but this node has" in node.last_line) == (69, True)
     status = net.login.raybootd("status", "--tls", "--peers", "node0", check=False)

@@ -2,7 +2,9 @@
 
 import pytest
 
+from raybootd.errors import UsageError
 from raybootd.host.ports import Claims
+from raybootd.jobs import launch
 from raybootd.launchers import make_plan
 from raybootd.rayctl import arguments
 
@@ -38,3 +40,25 @@ def test_resources_and_labels_that_are_given_twice_are_merged():
         '{"a": 1, "b": 2}',
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "host"),
+    [({}, "127.0.0.1"), ({"tls": "false"}, "0.0.0.0"), ({"insecure": "true"}, "0.0.0.0")],
+)
+def test_a_dashboard_host_never_takes_rays_own_calls_out_of_the_encryption(flags, host):
+    given = {"config": "/dev/null", "peers": "a,b", "head_args": "--dashboard-host=0.0.0.0"}
+    arguments.check(plan := make_plan("serve", given | flags, {})[0])
+    start = arguments.build(plan, "head", 0, "a", "127.0.0.1", claims := Claims())
+    claims.release()
+    assert f"--dashboard-host={host}" in start.args
+    with pytest.raises(UsageError, match="without encryption"):
+        arguments.check(make_plan("serve", given | {"tls": "true"}, {})[0])
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"tls": False}, ["--no-tls"]), ({"tls": True}, ["--tls"]), ({"tls": None, "mlflow": False}, [])],
+)
+def test_ray_launch_passes_on_the_choice_of_encryption(settings, words):
+    assert list(launch._words(launch._flags(settings))) == words

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import mmap
+import os
 import re
 import subprocess
 import sys
@@ -11,13 +12,21 @@ from pathlib import Path
 import grpc
 import pytest
 
-from raybootd.rayctl import arguments, internals, rpc, tls_files
+from raybootd.rayctl import arguments, driver_exit, internals, rpc, tls_files
 from tests.conftest import need_module
 from tests.hosts import ROOT
 
 RAYCTL = ROOT / "raybootd" / "rayctl"
 LISTED = {
     name.rpartition(":")[2].rpartition(".")[2] for feature in internals.FEATURES for name in feature.names
+}
+TEXTS = [text for feature in internals.FEATURES for text in feature.texts]
+# Variables that Ray documents, and raybootd's own script.
+NOT_INTERNAL = {
+    *(f"RAY_{name}ADDRESS" for name in ("", "API_SERVER_", "DASHBOARD_", "REDIS_")),
+    *(f"RAY_AUTH_{name}" for name in ("MODE", "TOKEN", "TOKEN_PATH")),
+    *("RAY_TMPDIR", "RAY_USAGE_STATS_ENABLED", tls_files.SWITCH, *tls_files.FILES),
+    "sitecustomize",
 }
 
 
@@ -42,6 +51,81 @@ def test_every_private_name_in_use_is_listed():
     used |= set(re.findall(r"\bself\.(\w+)", ast.unparse(node))) - defined
     assert len(used) > 15
     assert used - LISTED - set(internals.NODE_ATTRIBUTES) == set()
+
+
+def literals():
+    """Each string in raybootd's code, with its file. Docstrings and the list itself are left out."""
+    for file in ROOT.glob("raybootd/**/*.py"):
+        if file not in (RAYCTL / "internals.py", RAYCTL / "work" / "names.py"):
+            nodes = list(ast.walk(ast.parse(file.read_text())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            for node in nodes:
+                if (
+                    isinstance(node, ast.Constant)
+                    and isinstance(node.value, str | bytes)
+                    and node not in docstrings
+                ):
+                    yield file, os.fsdecode(node.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "folders"),
+    [
+        (r"/api/[\w/]+", ""),
+        (r"ray::\w+|ray-dashboard", ""),
+        (r"session_latest|ray_current_cluster|ray_bootstrap\w+", ""),
+        (r"\w+(?=\\?\.py\b)", "rayctl"),
+        (r"--\w+_\w+=|--(?:node-id|listen-port)=", "rayctl testing"),
+        (r"^RAY_[A-Za-z_]+[A-Za-z]$", ""),
+    ],
+    ids=["HTTP paths", "process titles", "files", "scripts", "the raylet's options", "variables"],
+)
+def test_every_word_of_rays_in_the_code_is_listed(kind, folders):
+    searched = [ROOT / "raybootd" / folder for folder in folders.split() or [""]]
+    texts = (text for file, text in literals() if any(map(file.is_relative_to, searched)))
+    used = {word for text in texts for word in re.findall(kind, text)}
+    assert used
+    listed = " ".join([*TEXTS, *internals.VARIABLES])
+    assert {word for word in used - NOT_INTERNAL if word not in listed} == set(), (
+        "add it to rayctl/internals.py"
+    )
+
+
+def test_every_pattern_for_rays_sentences_is_listed():
+    files = [*RAYCTL.glob("*.py"), ROOT / "raybootd" / "jobs" / "each.py"]
+    calls = (
+        node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)
+    )
+    patterns = [ast.unparse(call.args[0]) for call in calls if ast.unparse(call.func) == "re.compile"]
+    sentences = [pattern for pattern in patterns if re.search(r"[a-z]{4} | [a-z]{4}", pattern)]
+    assert len(sentences) >= 5
+    words = [text.partition(":")[2] for text in TEXTS if " " in text]
+    assert [pattern for pattern in sentences if not any(word in pattern for word in words)] == []
+
+
+def test_ray_has_each_listed_text_in_its_programs_too():
+    assert [text for text in TEXTS if not internals.has_text(text)] == []
+
+
+@pytest.mark.parametrize("feature", internals.FEATURES, ids=lambda feature: feature.without[:30])
+def test_every_feature_that_lapses_says_so(feature, monkeypatch):
+    monkeypatch.setattr(internals, "has_text", lambda text: False)
+    monkeypatch.setattr(internals, "installed", lambda: (2, 99))
+    (said,) = internals.limits((feature,), has=lambda name: False)
+    assert re.fullmatch(r"this Ray has no .+, so .{10,}", said)
+
+
+def test_no_feature_is_left_out_of_the_checks():
+    assert {value for value in vars(internals).values() if isinstance(value, internals.Feature)} == set(
+        internals.FEATURES
+    )
+
+
+def test_the_wait_at_a_drivers_exit_is_found_in_rays_library():
+    library = Path(importlib.util.find_spec("ray").origin).with_name("_raylet.so")
+    assert bool(driver_exit.find_wait(str(library))) == internals.has_text(
+        "_raylet.so:grpc_wait_for_shutdown"
+    )
 
 
 def test_every_grpc_method_is_in_the_list():

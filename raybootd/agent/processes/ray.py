@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers
+from raybootd.agent.processes import dashboard_doors
 from raybootd.agent.processes.ray_watch import RayWatch
 from raybootd.core.hostlist import join_port
 from raybootd.core.protocol import effects, events
@@ -20,6 +21,8 @@ from raybootd.rayctl.rpc import RayError, Rpc
 
 GCS_WAIT = 2.0
 GCS_RETRY = 0.05
+# For work that has been cancelled to close its socket.
+PORT_RELEASE = 0.01
 
 
 class Rays:
@@ -44,7 +47,7 @@ class Rays:
         loopback, temp = variables.on_loopback(context), context.folders.ray_temp(effect.name)
 
         labels = {DOMAIN_LABEL: snapshot.report.domain, SWITCH_LABEL: snapshot.report.switch}
-        endpoints = variables.ray_endpoints(context)
+        endpoints, dashboard = variables.ray_endpoints(context), variables.own_dashboard(context)
 
         def give_orders() -> arguments.Start:
             context.folders.restore()
@@ -63,13 +66,19 @@ class Rays:
             # So that a task's child process joins this cluster, and Serve's commands find it.
             if effect.kind == "head":
                 env["RAY_ADDRESS"] = join_port(address, start.ports["--port"])
-                env["RAY_DASHBOARD_ADDRESS"] = f"http://{join_port(address, start.ports['--dashboard-port'])}"
+                env["RAY_DASHBOARD_ADDRESS"] = (
+                    f"http://{join_port(dashboard, start.ports['--dashboard-port'])}"
+                )
             elif effect.gcs and endpoints:
                 env |= {"RAY_ADDRESS": join_port(*effect.gcs), "RAY_DASHBOARD_ADDRESS": endpoints[1]}
             # The starter has waited since before this node may have been given other keys, or this address.
             env |= environment.access(context.plan, context.keys.ray_token, loopback)
             if tls_files.are_ours(context.ray_tls):
-                tls_files.write(context.folders.state, context.keys.authority, [address, *addresses.own()])
+                # A Ray Client may call this node by its name among the peers.
+                names = [peer.host for peer in context.plan.peers[effect.rank : effect.rank + 1]]
+                tls_files.write(
+                    context.folders.state, context.keys.authority, [address, *addresses.own(), *names]
+                )
             if context.plan.settings.tls and (port := context.me.early_port):
                 url = f"http://{addresses.LOOPBACK}:{port}"
                 env |= {"RAY_DASHBOARD_ADDRESS": url, "RAY_API_SERVER_ADDRESS": url}
@@ -81,6 +90,9 @@ class Rays:
             handoff.write(context.folders.state / effect.name, orders)
             return start
 
+        if effect.kind != "worker":
+            context.cancel(variables.USUAL_PORT_WORK)
+            await asyncio.sleep(PORT_RELEASE)
         try:
             start = await context.disk.run(give_orders)
         except RaybootdError as error:
@@ -89,6 +101,8 @@ class Rays:
             return events.RayLaunched(effect.name, error=f"{context.folders.state}: {error.strerror}")
         for text in start.moved:
             context.journal.say(text)
+        for option in start.left_out:
+            context.journal.say(f"this Ray's `ray start` has no {option}, so that is left out", "warning")
         return events.RayLaunched(effect.name, start.ports, claims.names, limits.oom_kills())
 
     def _watch(self, effect: effects.WatchRay) -> None:
@@ -98,6 +112,8 @@ class Rays:
         faults = Faults(context.snapshot.name, context.folders.logs / f"{name}.log", effect.launch.oom_kills)
         self._watches[name] = RayWatch(context, name, effect.launch, faults)
         context.start(self._watches[name].run(), ("watch", name))
+        if (port := effect.launch.ports.get("--dashboard-port")) and arguments.has_dashboard(context.plan):
+            context.start(dashboard_doors.serve(context, port), ("doors", name))
 
     def starter_ended(self, name: str) -> None:
         if watch := self._watches.get(name):
@@ -105,7 +121,7 @@ class Rays:
 
     def stop_watching(self, name: str) -> None:
         self._watches.pop(name, None)
-        for work in ("watch", "drain"):
+        for work in ("watch", "drain", "doors"):
             self._context.cancel((work, name))
 
     def release_ports(self, name: str) -> None:

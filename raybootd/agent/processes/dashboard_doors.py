@@ -1,0 +1,43 @@
+"""The addresses at which the head's dashboard is expected, and at which Ray itself does not listen."""
+
+import asyncio
+import contextlib
+
+from raybootd.agent import variables
+from raybootd.agent.context import Context
+from raybootd.core.hostlist import join_port
+from raybootd.errors import RaybootdError
+from raybootd.host import addresses, ports
+from raybootd.net.relay import Relay
+from raybootd.rayctl import arguments
+
+DASHBOARD_START = 120.0
+
+
+async def serve(context: Context, port: int) -> None:
+    relay = Relay(hold=DASHBOARD_START)
+    relay.point((variables.own_dashboard(context), port))
+    with contextlib.ExitStack() as stack:
+        sockets = []
+        for host in await _hosts(context, port):
+            try:
+                sockets.append(stack.enter_context(await asyncio.to_thread(ports.listen, [port], host)))
+            except RaybootdError as error:
+                context.journal.say(f"the dashboard is not at {join_port(host, port)}: {error}", "warning")
+        await asyncio.gather(*map(relay.serve, sockets))
+
+
+async def _hosts(context: Context, port: int) -> list[str]:
+    plan = context.plan
+    if not plan.settings.tls:
+        host = arguments.dashboard_host(plan, context.snapshot.report.address)
+        has_it = host in (*variables.EVERY_ADDRESS, addresses.LOOPBACK, "localhost")
+        return [] if has_it else [addresses.LOOPBACK]
+    if not (wished := arguments.open_dashboard_host(plan)):
+        return []
+    context.journal.say(
+        f"--dashboard-host opens {join_port(wished, port)} without encryption, so whoever uses it sends Ray's token "
+        "in the clear; `raybootd dashboard` and `raybootd exec` need no such port",
+        "warning",
+    )
+    return addresses.outward() if wished in variables.EVERY_ADDRESS else [wished]
