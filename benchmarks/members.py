@@ -39,7 +39,7 @@ class Member:
 
     def __init__(self, plan, me, settings, address) -> None:
         node = Node(me, settings, Saved(address=address), self.now())
-        self.state, self._loop, self._alarm = node.state, Loop(node, self), None
+        self._loop, self._alarm = Loop(node, self), None
         self.context = Context(plan, me, None, None, None, self._loop, sys.exit)
         self._handlers = Calls(self.context).handlers
 
@@ -69,7 +69,9 @@ class TakingTurns(Client):
 
 
 async def announce(word: str, members: list[Member], reached) -> None:
-    while not all(member.state.in_touch and reached(member.state.saved.assignment) for member in members):
+    while not all(
+        (seen := member.context.snapshot).in_touch and reached(seen.assignment) for member in members
+    ):
         await asyncio.sleep(0.05)
     print(word, time.time(), flush=True)
 
@@ -99,7 +101,7 @@ async def main(first: int, count: int, folder: Path, flags: list[str]) -> None:
     while True:
         await announce("JOINED", members, lambda assignment: assignment.lead.epoch > epoch)
         await announce("PLACED", members, lambda assignment: assignment.session)
-        epoch = members[0].state.saved.assignment.lead.epoch
+        epoch = members[0].context.snapshot.assignment.lead.epoch
 
 
 if __name__ == "__main__":

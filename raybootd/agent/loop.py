@@ -34,7 +34,7 @@ class Loop:
         self._stepping = False
         self._alarm_at = math.inf
         self._snapshot: Snapshot | None = None
-        self._remembered: dict[str, Any] = msgspec.to_builtins(node.state.saved)
+        self._remembered: dict[str, Any] = msgspec.to_builtins(node.saved)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -67,7 +67,7 @@ class Loop:
         self.post(Wake())
 
     def _save(self) -> None:
-        before, self._remembered = self._remembered, msgspec.to_builtins(self._node.state.saved)
+        before, self._remembered = self._remembered, msgspec.to_builtins(self._node.saved)
         if before != self._remembered:
             for name, value in self._remembered.items():
                 if before[name] != value:

@@ -29,7 +29,7 @@ class Runtime:
     ) -> None:
         node = Node(me, config, saved, self.now())
         self._loop = Loop(node, self)
-        self._journal = Journal(folders.logs, lambda: node.state.name, plan.settings.log_format)
+        self._journal = Journal(folders.logs, lambda: node.name, plan.settings.log_format)
         self._keeper = keeper
         self.context = Context(plan, me, folders, keeper, self._journal, self._loop, self.crash)
         self._alarm: asyncio.TimerHandle | None = None

@@ -26,7 +26,7 @@ class KeeperLife(Struct, frozen=True):
     started: float
 
 
-class Inheritance(Saved, kw_only=True):
+class Inheritance(Saved, frozen=True, kw_only=True):
     # From the command line, through the keeper.
     plan: Plan
     life: KeeperLife

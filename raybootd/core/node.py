@@ -1,59 +1,62 @@
 """One node's decisions: `step(event, now, wall)` returns effects. It has no I/O and no clock.
 
-An event first changes what some decider knows. Then every decider looks at the whole state and moves
-towards what it wants, until none has more to do. Since deciders go by the state and not by the event,
-a new agent that inherits the state simply carries on.
+This file is the map of the core. Each decider owns its state, reads the frozen views of the others, and puts
+out effects for the agent's parts and asks for other deciders. `_ROUTES` says who gets each event and each ask.
 
-A handler returns False to say that its event has changed nothing for the others. That spares an idle
-node the full round on each beat and probe.
+After an event, the deciders are called in the order of `_order`. One that comes early may have to act on
+what a later one has decided, so the pass is repeated while any view changes. Since deciders go by the views
+and not by the event, a new agent that inherits the saved record simply carries on.
+
+A handler returns False to say that it has changed nothing for the others. That spares an idle node the pass
+at each beat and probe.
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from raybootd.core.cluster.orders import Orders
+from raybootd.core.cluster.cluster import Cluster
 from raybootd.core.cluster.rendezvous import Rendezvous
 from raybootd.core.cluster.table import Table
+from raybootd.core.election.succession import Succession
 from raybootd.core.election.voter import Voter
-from raybootd.core.head import HOOK, Head
+from raybootd.core.head import Head, Place
 from raybootd.core.health.own import Health
-from raybootd.core.member.link import Follower
-from raybootd.core.member.shutdown import Life
+from raybootd.core.health.quarantines import Quarantines
+from raybootd.core.incidents.fault_log import FaultLog
+from raybootd.core.incidents.history import History
+from raybootd.core.member import readiness
+from raybootd.core.member.finds import Finds
+from raybootd.core.member.host import Host
+from raybootd.core.member.link import Link
+from raybootd.core.member.shutdown import Shutdown
 from raybootd.core.processes.services import Services
-from raybootd.core.processes.supervisor import Supervisor
-from raybootd.core.protocol import events
-from raybootd.core.protocol.effects import Effect, Reply, Say, ShowProgress, TellPeersToStop, TellSupervisor
+from raybootd.core.processes.supervisor import COMMAND, ON_MISSING, Supervisor
+from raybootd.core.protocol import asks, events
+from raybootd.core.protocol.effects import Effect, Reply
 from raybootd.core.protocol.identity import Config, Identity
-from raybootd.core.protocol.messages import (
-    Answer,
-    Assignment,
-    Find,
-    JoinReply,
-    Leader,
-    Order,
-    Outcome,
-    Report,
-    Sighting,
-)
+from raybootd.core.protocol.messages import Answer, Assignment, JoinReply, Leader, Order, Report, VoterRecord
+from raybootd.core.protocol.views import ElectionView, LinkView, Views
 from raybootd.core.ray.desired import Rays
 from raybootd.core.ray.lifecycle import RaySlot
 from raybootd.core.saved import Saved
-from raybootd.core.state import State
-from raybootd.core.units import show_duration
-from raybootd.core.work import command
+from raybootd.core.turn import Turn
 from raybootd.core.work.attempts import ABORT_GRACE
+from raybootd.core.work.command import Command
 from raybootd.core.work.left_jobs import LeftJobs
 from raybootd.core.work.stall import Stall
-from raybootd.core.work.unplaceable import Demand
-from raybootd.errors import UNAVAILABLE, RaybootdError
+from raybootd.core.work.unplaceable import Unplaceable
+from raybootd.errors import RaybootdError
 
-# Deciders that still change the state after this many rounds are undoing each other's work.
-MOST_ROUNDS = 50
-D = TypeVar("D")
+# Deciders whose views still change after this many passes are undoing each other's work.
+MOST_PASSES = 50
 ORDERS_THAT_CHANGE = ("stop", "drain", "undrain", "remove", "handover")
+D = TypeVar("D")
+Routes = dict[type, Callable[["Node", Any], object]]
 
 
 class Snapshot(Struct, frozen=True):
@@ -88,402 +91,335 @@ class AskHead(Struct, frozen=True):
 
 class Node:
     def __init__(self, me: Identity, config: Config, saved: Saved, now: float) -> None:
-        self.state = state = State(me, config, saved)
-        state.now = now
-        self.supervisor = Supervisor(state)
-        self.services = Services(state, self.supervisor)
-        self.health = Health(state)
-        self.life = Life(state, self)
+        self.saved = saved
+        election = ElectionView(leadership=saved.leadership, record=saved.vote or VoterRecord())
+        self._turn = turn = Turn(
+            me, config, Views(link=LinkView(assignment=saved.assignment), election=election), now
+        )
+        self.supervisor = supervisor = Supervisor(turn, saved.ray_backoff, saved.head_ray_backoff)
+        self.host = Host(turn, saved.address, saved.topology)
+        self.faults = FaultLog(turn, saved.unreported, saved.restarts)
+        self.shutdown = Shutdown(
+            turn, supervisor, saved.outcome, saved.failure, saved.exit_after_failure, saved.stop_ordered
+        )
+        self.health = Health(turn, saved.suspicion, saved.quarantine)
+        self.services = Services(turn, supervisor, saved.set_up)
+        self.readiness = readiness.Readiness(turn, saved.bring_up)
+        self.finds = Finds(turn)
         # These exist once the node has its keys; the last two only on a voter, and on the head.
-        self.follower: Follower | None = None
+        self.link: Link | None = None
         self.rays: Rays | None = None
         self.voter: Voter | None = None
         self.head: Head | None = None
-        self.telling_peers = False
         # Whether the last step may have changed what is saved.
         self.decided = False
-        self._host_checked = False
-        self._held_finds: dict[int, Find] = {}
-        self._last_sighting: tuple[int | None, bool] = None, False
-        self._progress_shown = self._status_told = ""
-        self._ready_said = not me.first_agent
+        self._effects: list[Effect] = []
+        self._show()
+
+    @property
+    def name(self) -> str:
+        return self._turn.name
 
     @property
     def wake_at(self) -> float:
         """When the loop must send `Wake`."""
-        ticks = min(
-            self.voter.tick_at if self.voter else math.inf, self.head.table.tick_at if self.head else math.inf
-        )
-        return min(self.state.wake_at, ticks)
+        ballots = self.voter.tick_at if self.voter else math.inf
+        return min(self._turn.next_wake, ballots, self.head.cluster.table.tick_at if self.head else math.inf)
 
     def step(self, event: events.Event, now: float, wall: float) -> list[Effect]:
-        state = self.state
-        state.now, state.wall = now, wall
-        self.decided = _HANDLERS[type(event)](self, event) is not False
+        self._turn.now, self._turn.wall = now, wall
+        changed = _ROUTES[type(event)](self, event) is not False
+        self.decided = self._pass_on() or changed
         if self.decided:
             self._decide()
-        effects, state.effects = state.effects, []
+            self._save()
+        effects, self._effects = self._effects, []
         return effects
 
     def snapshot(self) -> Snapshot:
-        state, saved = self.state, self.state.saved
+        turn, seen = self._turn, self._turn.seen
         return Snapshot(
-            state.name,
-            state.report(),
-            saved.assignment,
-            state.in_touch,
-            self.head is not None,
-            bool(self.head and saved.ray and not saved.ray.serves),
-            state.progress,
-            state.not_ready(),
-            self.follower.unanswering() if self.follower else [],
-            dict(saved.restarts),
-            dict(saved.bring_up),
-            dict(state.probe_seconds),
+            turn.name,
+            readiness.report(turn),
+            seen.link.assignment,
+            seen.link.in_touch,
+            seen.is_head,
+            seen.is_head and not seen.ray.own_serves,
+            readiness.progress(seen),
+            readiness.not_ready(turn),
+            self.link.unanswering() if self.link else [],
+            seen.faults.restarts,
+            seen.bring_up,
+            self.services.probe_seconds | (self.rays.probe_seconds if self.rays else {}),
             dict(self.health.counts),
-            bool(self.head and self.voter and not self.voter.decisions_are_safe),
+            not seen.election.decisions_are_safe,
         )
 
     # Deciding
 
-    def _decide(self) -> None:
-        state = self.state
-        seen = None
-        for _ in range(MOST_ROUNDS):
-            state.wake_at = math.inf
-            self.life.decide()
-            self.health.decide()
-            if self.voter:
-                self.voter.decide()
+    def _order(self) -> Iterator[Place]:
+        yield "shutdown", self.shutdown
+        yield "health", self.health
+        if self.voter:
+            yield "election", self.voter
             self._follow_leadership()
-            if self._host_checked:
-                self.services.decide()
-            if self.rays:
-                self.rays.decide()
-            if self.head and state.saved.leadership:
-                self.head.decide()
-            # What one decider changes for another shows in the effects or in one of these.
-            saved = state.saved
-            now_seen = (
-                len(state.effects),
-                state.ray,
-                saved.leadership,
-                saved.failure,
-                len(saved.set_up),
-                self.rays and (self.rays.session, self.rays.stopped),
-                self.head and (self.head.rendezvous.notice, self.head.everyone_left),
-                self.life.stage,
-            )
-            if now_seen == seen:
-                break
-            seen = now_seen
+        elif self.link:
+            self._end_the_heads_children()
+        yield "services", self.services
+        if self.rays:
+            yield "ray", self.rays
+        for place in self.head.order() if self.head else ():
+            if self._turn.seen.election.leadership:
+                yield place
+        yield "bring_up", self.readiness
+
+    def _decide(self) -> None:
+        turn = self._turn
+        self._show()
+        for _ in range(MOST_PASSES):
+            before = copy.copy(turn.seen), len(self._effects)
+            turn.next_wake = math.inf
+            for view, decider in self._order():
+                decider.decide()
+                if turn.output and self._pass_on():
+                    self._show()
+                elif view:
+                    setattr(turn.seen, view, decider.view())
+            if (turn.seen, len(self._effects)) == before and not self._tell_the_world():
+                return
+        raise AssertionError(f"the deciders do not settle: {self._effects[-5:]}")
+
+    def _tell_the_world(self) -> bool:
+        """Only after the last pass, so that no one hears of a state that did not last. True if that calls for another."""
+        if self.link:
+            self.link.decide()
+            self._turn.seen.link = self.link.view()
         else:
-            raise AssertionError(f"the deciders do not settle: {state.effects[-5:]}")
-        self._tell_the_world()
-
-    def _follow_leadership(self) -> None:
-        state, voter, rays, leadership = self.state, self.voter, self.rays, self.state.saved.leadership
-        if not (voter and rays and self.follower):
-            return
-        if self.head and (leadership is None or leadership.first_epoch != self.head.first_epoch):
-            self.head.rendezvous.depose()
-            self.head, rays.head_halted = None, False
-        if leadership and self.head is None:
-            self.head = Head(state, voter, rays, self.supervisor, leadership)
-        if leadership:
-            self.follower.turn_to(leadership.lead)
-        else:
-            self.follower.suggest(voter.head, first_hand=not voter.election.suspects_head)
-            self.supervisor.stop(command.NAME, min(state.config.grace, ABORT_GRACE))
-            self.supervisor.stop(HOOK)
-
-    def _tell_the_world(self) -> None:
-        """Once the deciders have settled, so that no one hears of a state that lasted only for a round."""
-        state, saved, assignment = self.state, self.state.saved, self.state.saved.assignment
-        if not state.not_ready():
-            state.reached("ready")
-            if state.in_touch and not (saved.unreported or self.head):
-                state.journal_whole()
-        outcome = saved.outcome
-        if self.follower:
-            self.follower.decide()
-        elif state.config.mode == "run" and state.passed(state.me.started + state.config.join_timeout):
-            timeout = show_duration(state.config.join_timeout)
-            state.end(Outcome(UNAVAILABLE, f"gave up after {timeout}: {state.progress}"))
-        if saved.outcome is not outcome:
-            self._decide()
-            return
-        if self._held_finds:
-            self._answer_finds()
-        joined = assignment if state.in_touch else None
-        settled = joined and joined.state in ("ready", "stopping")
-        progress = "" if settled or self.life.outcome else state.progress
-        if progress != self._progress_shown:
-            self._progress_shown, self._ready_said = progress, self._ready_said and not (progress and joined)
-            state.do(ShowProgress(progress))
-        if joined and joined.state == "ready" and not self._ready_said:
-            self._ready_said = True
-            if state.config.mode == "serve":
-                state.say(f"ready: {state.progress}")
-        status = f"{joined.role}, {state.progress}, head {joined.lead.name}" if joined else state.progress
-        if status != self._status_told:
-            self._status_told = status
-            state.do(TellSupervisor(status))
-
-    # Events of the node as a whole
-
-    def _wake(self, event: events.Wake) -> bool:
-        state, changed = self.state, False
-        if self.voter and state.now >= self.voter.tick_at:
-            changed = self._in_election(self.voter, self.voter.tick)
-        if changed or state.now >= state.wake_at:
+            self.readiness.give_up_in_time()
+        if self._pass_on() and self.shutdown.view() != self._turn.seen.shutdown:
+            self._show()
             return True
-        if self.head:
-            self.head.table.decide()
+        self.finds.decide()
+        self.readiness.show()
+        self._pass_on()
         return False
 
-    def _in_election(self, voter: Voter, act: Callable[..., None], *arguments: object) -> bool:
-        before = voter.outlook()
-        act(*arguments)
-        if self.head and self.head.command:
-            self.head.command.renew_lease()
-        return voter.outlook() != before
+    def _pass_on(self) -> bool:
+        """Collect the effects, and hand each ask to its decider. False if no ask has changed anything."""
+        changed, output, self._turn.output = False, self._turn.output, []
+        for item in output:
+            if isinstance(item, Effect):
+                self._effects.append(item)
+            else:
+                changed |= _ROUTES[type(item)](self, item) is not False
+                changed |= self._pass_on()
+        return changed
+
+    def _show(self) -> None:
+        seen = self._turn.seen
+        seen.host = self.host.view()
+        seen.faults = self.faults.view()
+        seen.shutdown = self.shutdown.view()
+        seen.health = self.health.view()
+        seen.services = self.services.view()
+        seen.bring_up = self.readiness.view()
+        if self.link and self.rays:
+            seen.link, seen.ray = self.link.view(), self.rays.view()
+        if self.voter:
+            seen.election = self.voter.view()
+        if self.head:
+            self.head.show()
+
+    def _save(self) -> None:
+        """A field that two deciders keep is an error here."""
+        self.saved = replace(
+            self.saved,
+            **self.supervisor.kept(),
+            **self.host.kept(),
+            **self.faults.kept(),
+            **self.shutdown.kept(),
+            **self.health.kept(),
+            **self.services.kept(),
+            **self.readiness.kept(),
+            **(self.link.kept() if self.link else {}),
+            **(self.rays.kept() if self.rays else {}),
+            **(self.voter.kept() if self.voter else {}),
+            **(self.head.kept() if self.head else {}),
+        )
+
+    def _follow_leadership(self) -> None:
+        turn, leadership = self._turn, self._turn.seen.election.leadership
+        if self.head and (leadership is None or leadership.first_epoch != self.head.first_epoch):
+            self.head.rendezvous.depose()
+            self.head, turn.seen = None, Views(link=turn.seen.link, election=turn.seen.election)
+            self._show()
+        if leadership is None:
+            self._end_the_heads_children()
+        elif self.head is None:
+            self.head = Head(turn, self.supervisor, leadership, self.saved.head)
+            self._pass_on()
+            self._show()
+
+    def _end_the_heads_children(self) -> None:
+        self.supervisor.stop(COMMAND, min(self._turn.config.grace, ABORT_GRACE))
+        self.supervisor.stop(ON_MISSING)
+
+    # Events that concern several deciders
+
+    def _connected(self, event: events.Connected) -> None:
+        turn, saved = self._turn, self.saved
+        self.host.connected(event)
+        turn.ask(asks.Reached("agent"))
+        if event.quarantine:
+            self.health.restored(event.quarantine)
+        if event.record is not None:
+            self.voter = Voter(turn, event.record, saved.leadership, saved.voters)
+            turn.seen.election = self.voter.view()
+        else:
+            if saved.leadership:
+                turn.say(f"{turn.name} is head no longer: the new peers do not make it a voter", "warning")
+            self.saved = replace(saved, leadership=None, voters=turn.config.voter_names)
+            turn.seen.election = replace(turn.seen.election, leadership=None)
+        self.rays = Rays(turn, self.supervisor, saved.ray, saved.head_ray)
+        self.link = Link(turn, saved.assignment)
+
+    def _children_changed(self, event: events.ChildrenChanged) -> None:
+        self.host.keeper_told(event)
+        self.supervisor.changed(event.children)
+
+    def _wake(self, event: events.Wake) -> bool:
+        turn = self._turn
+        changed = self.voter and turn.now >= self.voter.tick_at and self._in_election(self.voter.tick)
+        if changed or turn.now >= turn.next_wake:
+            return True
+        if self.head:
+            self.head.cluster.table.decide()
+        return False
 
     def _voter_replied(self, event: events.VoterReplied) -> bool:
         assert self.voter
-        return self._in_election(self.voter, self.voter.replied, event)
+        return self._in_election(self.voter.replied, event)
 
-    def _head_probed(self, event: events.HeadProbed) -> bool:
-        watcher = self.voter if event.asked.watcher == "voter" else self.follower
-        assert watcher
-        return watcher.head_probed(event)
-
-    def _waiting(self, event: events.Waiting) -> None:
-        self.state.progress = self.state.cannot_vote = event.text
-
-    def _connected(self, event: events.Connected) -> None:
-        state = self.state
-        state.cannot_vote = ""
-        state.reached("agent")
-        state.saved.topology = state.saved.topology or event.topology
-        state.rdma_ports = event.rdma_ports
-        if event.quarantine:
-            self.health.restored(event.quarantine)
-        self.voter = Voter(state, event.record) if event.record is not None else None
-        if self.voter is None:
-            state.saved.voters = state.config.voter_names
-            if state.saved.leadership:
-                state.saved.leadership = None
-                state.say(f"{state.name} is head no longer: the new peers do not make it a voter", "warning")
-        self.rays = Rays(state, self.supervisor, self.voter, self.health)
-        self.follower = Follower(state)
-
-    def _secret_loaded(self, event: events.SecretLoaded) -> None:
-        state = self.state
-        state.profile, state.has_former_secret = state.profile | {"secret": event.digest}, event.has_former
-
-    def _address_chosen(self, event: events.AddressChosen) -> None:
-        self.state.saved.address = event.address
-        self.state.do(Say(f"the address is {event.address}: {event.reason}", shown=False))
-
-    def _rank_confirmed(self, event: events.RankConfirmed) -> None:
+    def _in_election(self, act: Callable[..., None], *arguments: object) -> bool:
         assert self.voter
-        self.voter.rank_confirmed, self.state.cannot_vote = True, ""
-
-    def _noticed(self, event: events.Noticed) -> None:
-        self.state.note(event.fault, event.consequence)
-        if event.restart_cause:
-            self.state.count_restart(event.fault.process, event.restart_cause)
-
-    def _on_host_checked(self, event: events.HostChecked) -> None:
-        if event.fault:
-            self.state.fail(self.state.note(event.fault), leave=True)
-        self._host_checked = True
-        self.services.start()
-
-    def _children_changed(self, event: events.ChildrenChanged) -> None:
-        child = event.children.get(command.NAME)
-        if child and child.error and command.NAME not in self.supervisor.children:
-            self.state.say(f"cannot start the command: {child.error}", "error")
-        self.state.stop_signal = event.stop_signal
-        self.state.killed_after = self.state.config.kill_wait if event.kill_follows else None
-        self.supervisor.changed(event.children)
-
-    def _logs_flushed(self, event: events.LogsFlushed) -> None:
-        self.state.logs_flushed = max(self.state.logs_flushed, event.number)
-
-    def _peers_told(self, event: events.PeersTold) -> None:
-        self.telling_peers = False
-
-    # Requests
+        before = self.voter.outlook()
+        act(*arguments)
+        self._turn.seen.election = self.voter.view()
+        if self.head and self.head.command:
+            self.head.command.renew_lease()
+        return self.voter.outlook() != before
 
     def _request(self, request: events.Request) -> bool:
-        state, number, message = self.state, request.number, request.message
+        turn, number, message = self._turn, request.number, request.message
         if request.route == "vote":
             if self.voter:
-                return self._in_election(self.voter, self.voter.asked, number, message)
-            state.do(Reply(number, error=f"{state.name} does not vote"))
+                return self._in_election(self.voter.asked, number, message)
+            turn.do(Reply(number, error=f"{turn.name} does not vote"))
         elif request.route == "join":
             if self.head:
                 news = self.head.rendezvous.join(number, message)
-                self.head.table.decide()
+                self.head.cluster.table.decide()
                 return news
-            state.do(Reply(number, JoinReply(retired=bool(self.follower) and not self.voter)))
+            turn.do(Reply(number, JoinReply(retired=bool(self.link) and not self.voter)))
         elif request.route == "recheck":
             self.health.undrain(number)
         elif request.route == "find":
-            self._held_finds[number] = message
-            if not message.hold or self._is_news(message):
-                self._answer_find(number)
+            self.finds.asked(number, message)
         else:
             try:
-                state.do(Reply(number, self._order(request.route, message)))
+                turn.do(Reply(number, self._take_order(request.route, message)))
             except RaybootdError as error:
-                state.do(Reply(number, error=str(error)))
+                turn.do(Reply(number, error=str(error)))
         return request.route in ORDERS_THAT_CHANGE
 
-    def _order(self, route: str, order: Order) -> object:
-        state, assignment = self.state, self.state.saved.assignment
-        if self.head and self.voter and self.rays:
-            return Orders(state, self.voter, self.rays, self.head).take(route, order)
-        if assignment and state.in_touch and assignment.lead.incarnation != state.me.incarnation:
-            return AskHead(assignment.lead)
+    def _take_order(self, route: str, order: Order) -> object:
+        turn, link = self._turn, self._turn.seen.link
+        if self.head:
+            return self.head.orders.take(route, order)
+        if link.assignment and link.in_touch and link.assignment.lead.incarnation != turn.me.incarnation:
+            return AskHead(link.assignment.lead)
         if route != "stop":
             return AskHead(None)
-        if not (order.passed_on or state.saved.stop_ordered):
-            self.telling_peers = True
-            state.do(TellPeersToStop())
-        state.saved.stop_ordered = True
+        turn.ask(asks.Stop(tell_peers=not order.passed_on))
         return Answer(
-            False, f"there is no head, so {state.name} stops, and tells every node that it can reach"
+            False, f"there is no head, so {turn.name} stops, and tells every node that it can reach"
         )
 
     def _request_over(self, event: events.RequestOver) -> bool:
-        if event.number in self._held_finds:
-            self._answer_find(event.number)
-        elif self.head:
+        if not self.finds.answer(event.number) and self.head:
             self.head.rendezvous.request_over(event.number, event.caller_gone)
-            self.head.table.decide()
+            self.head.cluster.table.decide()
         return False
 
-    def _known_head(self) -> Leader | None:
-        if self.voter:
-            return self.voter.head
-        return (
-            self.state.saved.assignment.lead if self.state.saved.assignment and self.state.in_touch else None
-        )
-
-    def _is_news(self, find: Find) -> bool:
-        head = self._known_head()
-        return self.state.saved.stop_ordered or bool(head and head.epoch != find.unless)
-
-    def _answer_find(self, number: int) -> None:
-        state, me = self.state, self.state.me
-        find = self._held_finds.pop(number)
-        record = self.voter.election.record if self.voter else state.saved.vote
-        sighting = Sighting(
-            state.name,
-            me.incarnation,
-            me.rank,
-            self._known_head(),
-            state.saved.stop_ordered,
-            state.config.voter_names,
-            voters_settled=bool(self.voter and record and record.head and not record.former_voters),
-            epoch=record.epoch if record else 0,
-            listed_as=state.config.listed_as,
-            decisions=record.decisions if record and find.with_decisions else None,
-            sets_no_example=bool(self.life.outcome) or not state.config.kept_unencrypted,
-        )
-        state.do(Reply(number, sighting))
-
-    def _answer_finds(self) -> None:
-        head = self._known_head()
-        sighting = head.epoch if head else None, self.state.saved.stop_ordered
-        if sighting != self._last_sighting:
-            self._last_sighting = sighting
-            for number in [number for number, find in self._held_finds.items() if self._is_news(find)]:
-                self._answer_find(number)
+    def _head_probed(self, event: events.HeadProbed) -> bool:
+        watcher = self.voter if event.asked.watcher == "voter" else self.link
+        assert watcher
+        return watcher.head_probed(event)
 
 
-def _to(
-    find: Callable[[Node, Any], D | None], method: Callable[[D, Any], object]
-) -> Callable[[Node, Any], object]:
-    """An event for a decider that has gone, as after a change of head, is dropped."""
-    return lambda node, event: method(decider, event) if (decider := find(node, event)) else False
+def _to(find: Callable[[Node, Any], D | None], *methods: Callable[[D, Any], object]) -> Routes:
+    """Each method gets the events or asks of the type that its argument has.
 
+    What is meant for a decider that has gone, as after a change of head, is dropped.
+    """
 
-def _voter(node: Node, event: object) -> Voter | None:
-    return node.voter
+    def route(method: Callable[[D, Any], object]) -> Callable[[Node, Any], object]:
+        return lambda node, item: method(decider, item) if (decider := find(node, item)) else False
 
-
-def _follower(node: Node, event: object) -> Follower | None:
-    return node.follower
-
-
-def _rendezvous(node: Node, event: object) -> Rendezvous | None:
-    return node.head.rendezvous if node.head else None
-
-
-def _table(node: Node, event: object) -> Table | None:
-    return node.head.table if node.head else None
-
-
-def _rays(node: Node, event: object) -> Rays | None:
-    return node.rays
+    return {next(iter(method.__annotations__.values())): route(method) for method in methods}
 
 
 def _slot(node: Node, event: events.RayEvent) -> RaySlot | None:
     return node.rays.slots[event.name] if node.rays else None
 
 
-_HANDLERS: dict[type[events.Event], Callable[[Node, Any], object]] = {
-    events.Wake: Node._wake,
-    events.Waiting: Node._waiting,
-    events.Connected: Node._connected,
-    events.SecretLoaded: Node._secret_loaded,
-    events.AddressChosen: Node._address_chosen,
-    events.RankConfirmed: Node._rank_confirmed,
-    events.CannotGoOn: lambda node, event: node.state.end(event.outcome),
-    events.Noticed: Node._noticed,
-    events.HostChecked: Node._on_host_checked,
-    events.Request: Node._request,
-    events.RequestOver: Node._request_over,
-    events.VoteStored: _to(_voter, Voter.vote_stored),
-    events.FormerVotersAnswered: _to(_voter, Voter.former_voters_answered),
-    events.StoreProved: _to(_voter, Voter.store_proved),
-    events.VoterReplied: Node._voter_replied,
-    events.HeadSought: _to(_follower, Follower.head_sought),
-    events.PollEnded: _to(_follower, Follower.poll_ended),
-    events.HeadProbed: Node._head_probed,
-    events.WitnessesAnswered: _to(_follower, Follower.witnesses_answered),
-    events.PeersTold: Node._peers_told,
-    events.RivalChecked: _to(_rendezvous, Rendezvous.rival_checked),
-    events.CallerRefused: _to(_rendezvous, Rendezvous.caller_refused),
-    events.MembersProbed: _to(_table, Table.members_probed),
-    events.RayletReached: _to(_table, Table.raylet_reached),
-    events.TableSynced: _to(_table, Table.synced),
-    events.CommandLogRead: _to(
-        lambda node, _: node.head.command if node.head else None, command.Command.log_read
+def _to_head(find: Callable[[Head], D | None], *methods: Callable[[D, Any], object]) -> Routes:
+    return _to(lambda node, _: find(node.head) if node.head else None, *methods)
+
+
+_ROUTES: Routes = {
+    **_to(
+        lambda node, _: node,
+        Node._wake,
+        Node._connected,
+        Node._children_changed,
+        Node._request,
+        Node._request_over,
     ),
-    events.JobsListed: _to(
-        lambda node, _: node.head.command.jobs if node.head and node.head.command else None, LeftJobs.listed
+    **_to(lambda node, _: node, Node._head_probed, Node._voter_replied),
+    **_to(lambda node, _: node.supervisor, Supervisor.swept),
+    **_to(lambda node, _: node.services, Services.probes_ran),
+    **_to(lambda node, _: node.readiness, readiness.Readiness.reached),
+    **_to(lambda node, _: node.host, Host.waiting, Host.secret_loaded, Host.address_chosen),
+    **_to(lambda node, _: node.host, Host.rank_confirmed, Host.checked, Host.logs_flushed),
+    **_to(lambda node, _: node.faults, FaultLog.noticed, FaultLog.journal_fault, FaultLog.journal_whole),
+    **_to(lambda node, _: node.faults, FaultLog.tell_head, FaultLog.head_heard, FaultLog.count_restart),
+    **_to(lambda node, _: node.shutdown, Shutdown.end, Shutdown.fail, Shutdown.stop),
+    **_to(lambda node, _: node.shutdown, Shutdown.cannot_go_on, Shutdown.peers_told),
+    **_to(lambda node, _: node.health, Health.looked, Health.looked_again),
+    **_to(lambda node, _: node.link, Link.head_sought, Link.poll_ended, Link.witnesses_answered),
+    **_to(lambda node, _: node.voter, Voter.vote_stored, Voter.former_voters_answered, Voter.store_proved),
+    **_to(
+        lambda node, _: node.voter, Voter.resign, Voter.record_claim, Voter.record_decisions, Voter.announce
     ),
-    events.DemandRead: _to(lambda node, _: node.head.demand if node.head else None, Demand.read),
-    events.MovementSought: _to(
-        lambda node, _: node.head.command.stall if node.head and node.head.command else None, Stall.sought
+    **_to(lambda node, _: node.rays, Rays.store_used, Rays.examined, Rays.gcs_answered),
+    **_to(
+        _slot,
+        RaySlot.launched,
+        RaySlot.reported,
+        RaySlot.port_closed,
+        RaySlot.diagnosed,
+        RaySlot.drain_answered,
     ),
-    events.StoreUsed: _to(_rays, Rays.store_used),
-    events.ChildrenChanged: Node._children_changed,
-    events.Swept: lambda node, event: node.supervisor.swept(event.name),
-    events.RayLaunched: _to(_slot, RaySlot.launched),
-    events.RayReported: _to(_slot, RaySlot.reported),
-    events.RayPortClosed: _to(_slot, RaySlot.port_closed),
-    events.RayExamined: _to(_rays, Rays.examined),
-    events.Diagnosed: _to(_slot, RaySlot.diagnosed),
-    events.GcsAnswered: _to(_rays, Rays.gcs_answered),
-    events.DrainAnswered: _to(_slot, RaySlot.drain_answered),
-    events.LogsFlushed: Node._logs_flushed,
-    events.HealthLooked: lambda node, event: node.health.looked(event),
-    events.LookedAgain: lambda node, event: node.health.looked_again(event),
-    events.ProbesRan: lambda node, event: node.services.probes_ran(event),
+    **_to_head(lambda head: head, Head.member_reported),
+    **_to_head(lambda head: head.succession, Succession.step_aside),
+    **_to_head(lambda head: head.quarantines, Quarantines.strike),
+    **_to_head(lambda head: head.rendezvous, Rendezvous.rival_checked, Rendezvous.caller_refused),
+    **_to_head(lambda head: head.cluster, Cluster.conclude, Cluster.swap_for_spare),
+    **_to_head(lambda head: head.cluster.table, Table.members_probed, Table.raylet_reached, Table.synced),
+    **_to_head(lambda head: head.history, History.member_fault, History.interrupted, History.attempt_began),
+    **_to_head(lambda head: head.unplaceable, Unplaceable.read),
+    **_to_head(lambda head: head.command, Command.log_read),
+    **_to_head(lambda head: head.command.jobs if head.command else None, LeftJobs.listed),
+    **_to_head(lambda head: head.command.stall if head.command else None, Stall.sought),
 }

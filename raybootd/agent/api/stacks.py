@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.cluster.orders import AskNodes
+from raybootd.core.processes.supervisor import COMMAND
 from raybootd.core.protocol.effects import Endpoint, LookForMovement, SaveStacks
 from raybootd.core.protocol.events import MovementSought
 from raybootd.core.protocol.messages import Order
 from raybootd.core.protocol.stacks import NodeStacks, Stacks, combine
-from raybootd.core.work import command
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
 
@@ -58,7 +58,7 @@ class StackReader:
         name = self._context.snapshot.name
         children = {name: child.pid for name, child in self._context.keeper.children.items()}
         try:
-            return await self._lane.run(lambda: read(name, find(os.getppid(), children, "ray", command.NAME)))
+            return await self._lane.run(lambda: read(name, find(os.getppid(), children, "ray", COMMAND)))
         except TimeoutError:
             raise RaybootdError("its processes cannot be read in time") from None
 

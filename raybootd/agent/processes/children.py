@@ -14,8 +14,8 @@ from raybootd.agent.keeper_link import KeptChild
 from raybootd.agent.processes.logs import Logs
 from raybootd.agent.processes.ray import Rays
 from raybootd.core.processes.services import LOG_COPIER
+from raybootd.core.processes.supervisor import COMMAND
 from raybootd.core.protocol import effects, events
-from raybootd.core.work import command
 from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.host import gpus, limits
 from raybootd.keeper import tree
@@ -70,7 +70,7 @@ class Children:
         self._tails = {
             (name, child.pid): self._tails.get((name, child.pid)) or await self._tail(name)
             for name, child in kept.items()
-            if child.status and name != command.NAME
+            if child.status and name != COMMAND
         }
         children = {name: self._describe(name, child) for name, child in kept.items()}
         if changed or children != self._told:
@@ -194,8 +194,8 @@ class Children:
             )
 
     async def _read_command_log(self, effect: effects.ReadCommandLog) -> events.CommandLogRead:
-        tail = await self._tail(command.NAME)
-        return events.CommandLogRead(str(self._log(command.NAME)) if tail else None, tail)
+        tail = await self._tail(COMMAND)
+        return events.CommandLogRead(str(self._log(COMMAND)) if tail else None, tail)
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -14,8 +14,8 @@ from raybootd.agent.context import Context
 from raybootd.core.protocol import events
 from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.ray_names import GCS, RAYLET
+from raybootd.core.protocol.stored import RayLaunch
 from raybootd.core.ray.lifecycle import EXAM_PERIOD
-from raybootd.core.saved import RayLaunch
 from raybootd.keeper import tree
 from raybootd.net import probes
 from raybootd.rayctl import agents, handoff

@@ -1,22 +1,24 @@
 """What operators have decided about hosts. The voters store it, so it outlasts every head and every reboot."""
 
 from raybootd.core.cluster.roster import Roster
-from raybootd.core.election.voter import Voter
+from raybootd.core.protocol.asks import RecordDecisions
 from raybootd.core.protocol.messages import Decisions
+from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
 
 # They travel in each beat, and a request may have 64 KB.
 MOST_BYTES = 48_000
 
 
-def decide(voter: Voter, roster: Roster, name: str, drained: bool = False, removed: bool = False) -> None:
+def decide(turn: Turn, roster: Roster, name: str, drained: bool = False, removed: bool = False) -> None:
     """With neither `drained` nor `removed`, the host is back in use."""
-    assert voter.election.lead
-    before = voter.election.record.decisions or Decisions()
+    election = turn.seen.election
+    assert election.leadership
+    before = election.record.decisions or Decisions()
     drains = set(before.drained) - {name}
     removals = set(before.removed) - {name}
     after = Decisions(
-        voter.election.lead.epoch,
+        election.leadership.lead.epoch,
         before.number + 1,
         tuple(sorted(drains | {name} if drained else drains)),
         tuple(sorted(removals | {name} if removed else removals)),
@@ -25,5 +27,5 @@ def decide(voter: Voter, roster: Roster, name: str, drained: bool = False, remov
         raise RaybootdError(
             "too many hosts are drained or removed; take some out of --peers, and `raybootd undrain` them"
         )
-    voter.record_decisions(after)
+    turn.ask(RecordDecisions(after))
     roster.obey(after)

@@ -19,9 +19,11 @@ class Noted:
     """A fault for the journal and the verdict."""
 
     fault: Fault
+    # A member says it of another host.
+    hearsay: bool = False
 
 
-Effect = Unregister | Noted
+Consequence = Unregister | Noted
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from raybootd.core.cluster import decisions, summary
+from raybootd.core.cluster.cluster import Cluster
 from raybootd.core.cluster.member import Member
-from raybootd.core.election.voter import Voter
-from raybootd.core.head import Head
 from raybootd.core.hostlist import expand, join_port
+from raybootd.core.protocol.asks import StepAside
 from raybootd.core.protocol.messages import Answer, ClusterState, Order, Outcome, Status, Target
-from raybootd.core.ray.desired import Rays
-from raybootd.core.state import State
+from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
 
 
@@ -45,9 +44,13 @@ class AskNodes(Struct, frozen=True):
 class Orders:
     """Each method is the route of its name. It raises RaybootdError to refuse."""
 
-    def __init__(self, state: State, voter: Voter, rays: Rays, head: Head) -> None:
-        self._state, self._voter, self._rays, self._head = state, voter, rays, head
-        self._roster, self._memory = head.roster, head.memory
+    def __init__(self, turn: Turn, cluster: Cluster) -> None:
+        self._turn, self._cluster = turn, cluster
+        self._rendezvous, self._roster = cluster.rendezvous, cluster.rendezvous.roster
+
+    @property
+    def _failover_possible(self) -> bool:
+        return self._turn.seen.election.failover_possible and not self._rendezvous.notice.final
 
     def take(self, route: str, order: Order) -> object:
         handler: Callable[[Order], object] = getattr(self, route)
@@ -55,36 +58,36 @@ class Orders:
 
     def _record(self, command: str, order: Order, node: str | None = None) -> None:
         line = " ".join(filter(None, ("raybootd", command, node)))
-        self._state.record("command", node, f"{order.user or 'someone'} ran `{line}`", user=order.user)
+        self._turn.record("command", node, f"{order.user or 'someone'} ran `{line}`", user=order.user)
 
     def status(self, order: Order) -> Status:
-        roster, notice = self._roster, self._head.rendezvous.notice
+        roster, notice = self._roster, self._rendezvous.notice
         own, session = roster.members.get(roster.head_rank), notice.session
         return Status(
-            self._state.config.cluster,
+            self._turn.config.cluster,
             notice.state,
             notice.lead.epoch,
-            own.name if own else self._state.me.hostname,
+            own.name if own else self._turn.me.hostname,
             join_port(session.address, session.gcs_port) if session else None,
             f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
             roster.missing(),
             summary.statuses(roster),
-            self._head.failover_possible,
-            self._head.rendezvous.progress,
+            self._failover_possible,
+            self._rendezvous.progress,
             session.id if session else None,
-            self._head.demand.hopeless or None,
-            stall.text if (stall := self._head.stall) else None,
+            self._turn.seen.unplaceable or None,
+            stall.text if (stall := self._turn.seen.attempt.stall) else None,
         )
 
     def census(self, order: Order) -> Census:
         roster = self._roster
         nodes = Counter("spare" if row.role == "spare" else row.state for row in summary.statuses(roster))
         nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
-        head = self._head
-        troubles = bool(head.stall), bool(head.demand.hopeless)
-        voters = self._state.config.expected[: self._state.config.voters]
+        seen = self._turn.seen
+        troubles = bool(seen.attempt.stall), bool(seen.unplaceable)
+        voters = self._turn.config.expected[: self._turn.config.voters]
         drained = len(roster.drained.intersection(voters))
-        return Census(head.rendezvous.notice.state, nodes, head.failover_possible, *troubles, drained)
+        return Census(self._rendezvous.notice.state, nodes, self._failover_possible, *troubles, drained)
 
     def agents(self, order: Order) -> AskNodes:
         roster = self._roster
@@ -109,22 +112,22 @@ class Orders:
     def wait(self, order: Order) -> Answer:
         nodes = self._roster.needed if order.nodes is None else order.nodes
         return Answer(
-            self._head.has_ready(nodes) and not self._memory.outcome, self._head.rendezvous.progress
+            self._cluster.has_ready(nodes) and not self._rendezvous.outcome, self._rendezvous.progress
         )
 
     def why(self, order: Order) -> Answer:
-        outcome, verdict = self._memory.outcome, self._memory.verdict
+        outcome, verdict = self._rendezvous.outcome, self._turn.seen.blame
         if outcome:
             return Answer(True, fault=outcome.fault)
-        if self._head.stall and (verdict.healed is not None or not verdict.cause(self._state.now)):
-            return Answer(True, fault=self._head.stall)
+        if self._turn.seen.attempt.stall and (verdict.healed is not None or not verdict.cause):
+            return Answer(True, fault=self._turn.seen.attempt.stall)
         return Answer(True, fault=verdict.fault, recovered=verdict.healed is not None)
 
     def timeline(self, order: Order) -> dict[str, dict[str, float]]:
         return {member.name: member.report.bring_up or {} for member in self._roster.members.values()}
 
     def targets(self, order: Order) -> list[Target]:
-        found, ports = [], self._rays.head_ports
+        found, ports = [], self._turn.seen.ray.head_ports
         for member in self._roster.members.values():
             report = member.report
             served = {"agent": report.port, "ray": report.metrics_port}
@@ -138,7 +141,7 @@ class Orders:
                 listed = kind == "agent" and report.phase != "left" and not member.drain
                 if port and (listed or not (member.gone or member.removed)):
                     found.append(self._target(member.name, kind, report.address, port))
-        config = self._state.config
+        config = self._turn.config
         for rank, name in self._roster.absent().items():
             if rank < config.peers and name not in self._roster.drained:
                 (peer,) = expand(name)
@@ -146,23 +149,22 @@ class Orders:
         return found
 
     def _target(self, node: str, component: str, host: str, port: int) -> Target:
-        labels = {"cluster": self._state.config.cluster, "node": node, "component": component}
+        labels = {"cluster": self._turn.config.cluster, "node": node, "component": component}
         return Target([join_port(host, port)], labels)
 
     def stop(self, order: Order) -> Answer:
-        memory = self._memory
         self._record("stop", order)
-        if self._head.command:
-            memory.stop_signal = memory.stop_signal or signal.SIGTERM
+        if self._turn.config.mode == "run":
+            self._rendezvous.stop(signal.SIGTERM)
         else:
-            memory.outcome = memory.outcome or Outcome(0, "stopped by `raybootd stop`", memory.verdict.fault)
+            self._rendezvous.conclude(Outcome(0, "stopped by `raybootd stop`", self._turn.seen.blame.fault))
         return Answer(True)
 
     def drain(self, order: Order) -> Answer:
         name, member = self._host(order.node)
         if member and member.rank == self._roster.head_rank and self._roster.limits.head_needs_seat:
             raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
-        decisions.decide(self._voter, self._roster, name, drained=True)
+        decisions.decide(self._turn, self._roster, name, drained=True)
         self._record("drain", order, member.name if member else name)
         if member is None or member.gone:
             return Answer(True, f"{name} is away, and stays out of Ray when it comes")
@@ -170,7 +172,7 @@ class Orders:
 
     def undrain(self, order: Order) -> Answer | AskNode:
         name, member = self._host(order.node)
-        decisions.decide(self._voter, self._roster, name)
+        decisions.decide(self._turn, self._roster, name)
         self._record("undrain", order, member.name if member else name)
         if member is None or member.gone:
             return Answer(True, f"{name} is away, and joins Ray when it comes")
@@ -185,30 +187,30 @@ class Orders:
 
     def remove(self, order: Order) -> Answer:
         name, member = self._host(order.node)
-        if self._head.command:
+        if self._turn.config.mode == "run":
             raise RaybootdError("`remove` is for a standing cluster; under `run`, use `raybootd drain`")
         if member and member.rank == self._roster.head_rank:
             raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
-        decisions.decide(self._voter, self._roster, name, removed=True)
+        decisions.decide(self._turn, self._roster, name, removed=True)
         self._record("remove", order, member.name if member else name)
         text = f"{name} is removed" + (
             ", and stops once its work has ended" if member and not member.gone else ""
         )
-        if name in self._state.config.expected[: self._state.config.voters]:
+        if name in self._turn.config.expected[: self._turn.config.voters]:
             text += (
                 "; it was a voter, so take it out of the peers and reload, or failover has one voter fewer"
             )
         return Answer(True, text)
 
     def handover(self, order: Order) -> Answer:
-        state, election, voters = self._state, self._voter.election, self._state.config.voters
+        turn, election, voters = self._turn, self._turn.seen.election, self._turn.config.voters
         if voters == 1:
             raise RaybootdError(
-                f"{state.name} is the only voter, so the head has nowhere to move; see --voters"
+                f"{turn.name} is the only voter, so the head has nowhere to move; see --voters"
             )
-        if self._head.command:
+        if self._turn.config.mode == "run":
             raise RaybootdError("the command runs on the head, so the head of a `run` cannot move")
-        successors = election.successors(state.now)
+        successors = election.successors
         target = self._member(order.node) if order.node else None
         if target and target.rank == self._roster.head_rank:
             return Answer(True, f"{target.name} is head already")
@@ -221,8 +223,8 @@ class Orders:
         if not successors or election.unconfirmed > 2:
             raise RaybootdError("too few of the other voters answer for the head to move")
         self._record("handover", order, target.name if target else None)
-        self._head.step_aside("asked to hand over", target.rank if target else successors[0])
-        return Answer(False, f"{state.name} has stepped down")
+        turn.ask(StepAside("asked to hand over", target.rank if target else successors[0]))
+        return Answer(False, f"{turn.name} has stepped down")
 
     def _host(self, word: str) -> tuple[str, Member | None]:
         """Its lasting name. There is no member for a peer that has never come, or a host that was forgotten."""

@@ -1,17 +1,19 @@
 """What the head concludes from its probes of members that hold no poll."""
 
-from raybootd.core.cluster.member import Effect, Member, Noted, Unregister
+from raybootd.core.cluster.member import Consequence, Member, Noted, Unregister
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.silence import FROZEN_AFTER, PROBE_PERIOD, SELF_SUSPICION, Probe
 
 
-def probed(roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False) -> list[Effect]:
+def probed(
+    roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False
+) -> list[Consequence]:
     """One round of probes of the agent and raylet of members that hold no poll.
 
     With `cut_off`, the silence may be this head's own, and a successor would inherit whatever it tells Ray.
     """
-    effects: list[Effect] = []
+    effects: list[Consequence] = []
     sent = (rank for rank, probes in results.items() if Probe.NOT_SENT not in probes)
     suspects = [roster.members[rank] for rank in sent if rank in roster.seats.unheard]
     for member in suspects:
@@ -44,7 +46,7 @@ def probed(roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: boo
     return effects
 
 
-def _lose(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Effect]:
+def _lose(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Consequence]:
     """The whole node is gone, so a spare may take its seat."""
     effects = _bury(roster, member, process, text, lag)
     member.lost = True
@@ -52,12 +54,12 @@ def _lose(roster: Roster, member: Member, process: str, text: str, lag: float) -
     return effects
 
 
-def _bury(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Effect]:
+def _bury(roster: Roster, member: Member, process: str, text: str, lag: float) -> list[Consequence]:
     """Its raylet is gone, so Ray is told that."""
     # A host that was drained may be switched off.
     planned = member.drain and not member.report.node_id
     fault = Fault(member.name, process, text, lag=lag, minor=not member.seated)
-    effects: list[Effect] = [] if planned else [Noted(fault)]
+    effects: list[Consequence] = [] if planned else [Noted(fault)]
     if node_id := member.report.node_id:
         effects.append(Unregister(node_id, f"{member.name}: {text}"))
         member.alive, member.dead = "", node_id

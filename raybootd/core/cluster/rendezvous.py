@@ -6,25 +6,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.core.cluster import admission, summary
-from raybootd.core.cluster.member import Effect, Limits, Member, Unregister
+from raybootd.core.cluster.member import Consequence, Limits, Member, Unregister
 from raybootd.core.cluster.roster import MOST_DEPARTED, Roster
-from raybootd.core.health.quarantines import Quarantines
-from raybootd.core.health.rdma_ports import RdmaPorts
-from raybootd.core.incidents.history import History
-from raybootd.core.protocol.effects import CheckRival, Reply, Say
+from raybootd.core.protocol.asks import MemberFault, MemberReported
+from raybootd.core.protocol.effects import CheckRival, Reply
 from raybootd.core.protocol.events import CallerRefused, RivalChecked
 from raybootd.core.protocol.messages import (
     Assignment,
     ClusterState,
-    Fault,
     Join,
     JoinReply,
     Leader,
     Outcome,
     Session,
 )
-from raybootd.core.saved import HeadMemory
-from raybootd.core.state import State
+from raybootd.core.turn import Turn
 
 # Up to this many members, each hears of every change in the progress line.
 LIVE_PROGRESS = 64
@@ -50,9 +46,20 @@ class Notice(Struct, frozen=True):
 
 
 class Rendezvous:
-    def __init__(self, state: State, lead: Leader, memory: HeadMemory, history: History) -> None:
-        self._state, self.memory, self.history = state, memory, history
-        config = state.config
+    def __init__(
+        self,
+        turn: Turn,
+        lead: Leader,
+        ray: str,
+        members: int,
+        outcome: Outcome | None,
+        stop_signal: int,
+        killed_after: float | None,
+    ) -> None:
+        """`ray` is the version that runs, and `members` how many the last agent knew."""
+        self._turn, self._members = turn, members
+        self.outcome, self.stop_signal, self.killed_after = outcome, stop_signal, killed_after
+        config = turn.config
         limits = Limits(
             config.minimum,
             config.maximum,
@@ -62,17 +69,15 @@ class Rendezvous:
             head_needs_seat=config.mode == "run" or not config.store,
             voters=config.voter_names,
         )
-        compatibility = replace(state.me.compatibility, ray=memory.ray)
-        self.roster = Roster(limits, compatibility, lead.rank, state.me.hostname)
-        self.roster.profile = state.profile
+        compatibility = replace(turn.me.compatibility, ray=ray)
+        self.roster = Roster(limits, compatibility, lead.rank, turn.me.hostname)
+        self.roster.profile = turn.seen.host.profile
         self.roster.seats.gathering = config.maximum is not None and len(config.expected) > config.maximum
-        self.quarantines = Quarantines(state, self.roster, memory)
-        self.rdma_ports = RdmaPorts(state)
-        self.notice = Notice(lead, outcome=memory.outcome)
+        self.notice = Notice(lead, outcome=outcome)
         self.progress = summary.progress(self.roster)
         # The ranks that still accept the secret from before their reload.
         self.have_former_secret: set[int] = set()
-        # For the table: members whose new raylet Ray has not been asked about, and nodes to mark dead.
+        # Work that the table takes from here: members whose new raylet Ray has not been asked about, and nodes to mark dead.
         self.unchecked: dict[int, Member] = {}
         self.to_unregister: dict[str, str] = {}
         # Requests by their number: those that are held, and those whose rank another node may still have.
@@ -81,37 +86,49 @@ class Rendezvous:
         self._disputed: dict[int, Join] = {}
         # Ranks whose assignment may have changed. A dict keeps their order.
         self._stale: dict[int, None] = {}
-        self._returning_until = state.now + RETURN_LIMIT + memory.members / 500
+        self._returning_until = turn.now + RETURN_LIMIT + members / 500
 
-    @property
+    def kept(self) -> dict[str, object]:
+        ending = {"outcome": self.outcome, "stop_signal": self.stop_signal, "killed_after": self.killed_after}
+        return {"members": self._members, **ending}
+
+    def conclude(self, outcome: Outcome) -> None:
+        self.outcome = self.outcome or outcome
+
+    def stop(self, signal: int, killed_after: float | None = None) -> None:
+        """Under `run`: the command is to get that signal."""
+        self.stop_signal, self.killed_after = self.stop_signal or signal, self.killed_after or killed_after
+
     def knows_everyone(self) -> bool:
         """False for the moment after a new agent has taken over, in which the members find their way back."""
-        return len(self.roster.members) >= self.memory.members or self._state.passed(self._returning_until)
+        known = len(self.roster.members)
+        if known < self._members and not self._turn.waited_until(self._returning_until):
+            return False
+        self._members = known
+        return True
 
     # Polls
 
     def join(self, number: int, join: Join) -> bool:
         """False if the report says nothing new."""
-        state, roster, report = self._state, self.roster, join.report
+        turn, roster, report = self._turn, self.roster, join.report
         known = roster.members.get(roster.rank_for(report))
         stranger = known is None or known.report.incarnation != report.incarnation
-        run = self.memory.run
-        if run and report.run not in ("", run.id):
-            refusal = f"{state.name} has begun another run; the outcome of this one is unknown"
-            state.do(Reply(number, JoinReply(refusal=refusal)))
-        elif (
-            self.memory.outcome and stranger and not report.run and report.incarnation != state.me.incarnation
-        ):
-            state.do(Reply(number, JoinReply()))  # it is here for the next run
+        run = turn.seen.attempt.run
+        if run and report.run not in ("", run):
+            refusal = f"{turn.name} has begun another run; the outcome of this one is unknown"
+            turn.do(Reply(number, JoinReply(refusal=refusal)))
+        elif self.outcome and stranger and not report.run and report.incarnation != turn.me.incarnation:
+            turn.do(Reply(number, JoinReply()))  # it is here for the next run
         elif refusal := admission.mismatch(roster, report):
             self._refuse(number, join, refusal)
         elif stranger and (rival := roster.rival(report)):
             # A quick reboot is not a duplicate, so the holder of the rank must still answer.
             self._disputed[number] = join
-            state.do(CheckRival(number, (rival.report.address, rival.report.port), rival.report.incarnation))
+            turn.do(CheckRival(number, (rival.report.address, rival.report.port), rival.report.incarnation))
         elif known and not stranger and join.sent < known.reported_at:
             # A later report has overtaken it, and its sender waits for the answer to that one.
-            state.do(Reply(number, self._reply_to(known)))
+            turn.do(Reply(number, self._reply_to(known)))
             return False
         else:
             return self._admit(number, join, known)
@@ -135,7 +152,7 @@ class Rendezvous:
         there = next((m for m in self.roster.members.values() if m.report.address == refused.address), None)
         if (there is None or there.gone) and self.roster.missing():
             name = there.name if there else refused.address
-            self._state.record("refusal", name, f"{name} {refused.reason}")
+            self._turn.record("refusal", name, f"{name} {refused.reason}")
         return False
 
     def _refuse(self, number: int, join: Join, refusal: str) -> None:
@@ -143,19 +160,17 @@ class Rendezvous:
             if len(self.roster.refusals) > MOST_DEPARTED:
                 del self.roster.refusals[next(iter(self.roster.refusals))]
             self.roster.refusals[join.report.hostname] = refusal
-            self._state.record("refusal", join.report.hostname, refusal)
-            self._state.say(f"refused: {refusal}", "warning")
-        self._state.do(Reply(number, JoinReply(refusal=refusal)))
+            self._turn.record("refusal", join.report.hostname, refusal)
+            self._turn.say(f"refused: {refusal}", "warning")
+        self._turn.do(Reply(number, JoinReply(refusal=refusal)))
 
     def _admit(self, number: int, join: Join, known: Member | None) -> bool:
         report = join.report
         news = known is None or known.report != report or known.lost or known.doubted
         before = known.report if known else None
         member, effects = self.roster.report(report)
-        self.history.reported(member, before, join)
+        self._turn.ask(MemberReported(member.name, member.rank, before, join))
         member.reported_at = join.sent
-        self.quarantines.reported(member)
-        self.rdma_ports.reported(member)
         if report.has_former_secret:
             self.have_former_secret.add(member.rank)
         else:
@@ -163,8 +178,7 @@ class Rendezvous:
         self.roster.poll_opened(member)
         self._held[number] = member, join
         self._held_by_rank.setdefault(member.rank, []).append(number)
-        self.memory.stop_signal = self.memory.stop_signal or report.stop_signal
-        self.memory.killed_after = self.memory.killed_after or report.killed_after
+        self.stop(report.stop_signal, report.killed_after)
         if report.node_id and report.node_id not in (member.alive, member.dead):
             self.unchecked[member.rank] = member
         self.apply(effects)
@@ -178,7 +192,7 @@ class Rendezvous:
         if number in self._held:
             member, _ = self._held[number]
             if not caller_gone:
-                self._state.do(Reply(number, self._reply_to(member)))
+                self._turn.do(Reply(number, self._reply_to(member)))
             self._close(number, broken=caller_gone)
 
     def _close(self, number: int, broken: bool) -> None:
@@ -192,7 +206,7 @@ class Rendezvous:
         for number in tuple(self._held_by_rank.get(rank, ())):
             member, join = self._held[number]
             if (reply := self._reply_to(member)).number != join.seen:
-                self._state.do(Reply(number, reply))
+                self._turn.do(Reply(number, reply))
                 self._close(number, broken=False)
 
     def _reply_to(self, member: Member) -> JoinReply:
@@ -225,27 +239,16 @@ class Rendezvous:
 
     def depose(self) -> None:
         for number in (*self._held, *self._disputed):
-            self._state.do(Reply(number, JoinReply(number="none")))
+            self._turn.do(Reply(number, JoinReply(number="none")))
 
     # Changes
 
-    def apply(self, effects: list[Effect]) -> None:
+    def apply(self, effects: list[Consequence]) -> None:
         for effect in effects:
             if isinstance(effect, Unregister):
                 self.to_unregister[effect.node_id] = effect.reason
-            elif not self.memory.outcome:
-                self._note(effect.fault)
-
-    def _note(self, fault: Fault) -> None:
-        state, verdict = self._state, self.memory.verdict
-        fault = fault if fault.time else state.stamped(fault)
-        verdict.note(fault, state.now)
-        self.history.fault(fault)
-        first = verdict.fault is fault
-        # Every voter reports the loss of the last head, which this one has said itself.
-        news = fault.node != state.name and str(fault) != state.last_fault_said
-        shown = news and (first or len(self.roster.members) <= LIVE_PROGRESS)
-        state.journal_fault(Say(str(fault), "error", "verdict" if first else "fault", shown, fault))
+            elif not self.outcome:
+                self._turn.ask(MemberFault(effect.fault, effect.hearsay))
 
     def publish(self, notice: Notice, progress: str) -> None:
         live = progress != self.progress and len(self.roster.members) <= LIVE_PROGRESS
@@ -255,10 +258,10 @@ class Rendezvous:
 
     def answer_polls(self) -> None:
         """Answer the members whom the changes since the last call concern."""
-        state, roster = self._state, self.roster
+        turn, roster = self._turn, self.roster
         if self.notice.open:
-            roster.seats.release(state.now)
-            state.passed(roster.seats.next_release)
+            roster.seats.release(turn.now)
+            turn.wake_at(roster.seats.next_release)
         if roster.touched:
             self._stale |= dict.fromkeys(roster.touched)
             roster.touched.clear()
@@ -266,4 +269,4 @@ class Rendezvous:
             del self._stale[rank]
             self._answer_changed(rank)
         if self._stale:
-            state.passed(state.now + 0.001)
+            turn.wake_at(turn.now + 0.001)

@@ -5,12 +5,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from raybootd.core.cluster.member import Effect, Limits, Member, Noted, Unregister
+from raybootd.core.cluster.member import Consequence, Limits, Member, Noted, Unregister
 from raybootd.core.cluster.seats import Seats
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.messages import Compatibility, Decisions, Fault, Report
 from raybootd.core.protocol.silence import KEEPALIVE_SILENCE
-from raybootd.core.saved import Starting
+from raybootd.core.protocol.stored import Starting
 
 # Nodes that have gone and are not among the peers are forgotten after this long, or once there are this many.
 FORGET_AFTER = 3600.0
@@ -32,6 +32,7 @@ class Roster:
         # Why a host was turned away, by its name.
         self.refusals: dict[str, str] = {}
         self.decisions: Decisions | None = None
+        self._judged: object = None
         self.drained = self.removed = frozenset[str]()
         self._listed = {name: rank for rank, name in enumerate(limits.expected)}
         # The rank that each agent has had, by its hostname and port.
@@ -76,9 +77,9 @@ class Roster:
             return None
         return holder
 
-    def report(self, report: Report) -> tuple[Member, list[Effect]]:
+    def report(self, report: Report) -> tuple[Member, list[Consequence]]:
         rank = self.rank_for(report)
-        effects: list[Effect] = []
+        effects: list[Consequence] = []
         former_raylet = self._clear_stand_ins(report, rank) if self._stand_ins and report.incarnation else ""
         member = self.members.get(rank)
         if member is None:
@@ -104,8 +105,9 @@ class Roster:
                 self.unclaimed[before.node_id] = member
         if report.fault and (before is report or not before.fault or report.fault.time != before.fault.time):
             # No work runs on a spare, so its own trouble cannot be why the command fails.
-            harmless = report.fault.node == member.name and self.seats.is_surplus(member)
-            effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault))
+            own = report.fault.node == member.name
+            harmless = own and self.seats.is_surplus(member)
+            effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault, not own))
         member.lost = member.doubted = False
         member.silent = member.refused = member.unheard = 0.0
         self._forget_former_rank(report, rank)
@@ -181,9 +183,18 @@ class Roster:
             member.alive, member.dead = "", node_id
         self.update(member)
 
-    def order_out(self, member: Member, quarantine: Quarantine) -> None:
-        member.ordered_out = quarantine
-        self.update(member)
+    def judge(self, ordered: dict[str, Quarantine], spared: dict[str, str]) -> None:
+        """Take the head's word on hardware findings, by the members' names."""
+        if (ordered, spared) == self._judged:
+            return
+        self._judged = ordered, spared
+        for member in list(self.members.values()):
+            if (word := (ordered.get(member.name), spared.get(member.name, ""))) != (
+                member.ordered_out,
+                member.spared,
+            ):
+                member.ordered_out, member.spared = word
+                self.update(member)
 
     def refuse(self, member: Member, reason: str) -> None:
         member.refusal = self.refusals[member.name] = reason

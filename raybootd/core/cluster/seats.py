@@ -34,6 +34,8 @@ class Seats:
         # Seated members that wait for their turn to start Ray, in order; and those that have it, with since when.
         self._queue: dict[int, None] = {}
         self._starting: dict[int, float] = {}
+        # Members whose raylet Ray has as dead.
+        self._without_raylet: set[int] = set()
 
     def role(self, member: Member) -> Role:
         if member.rank == self._head_rank:
@@ -49,6 +51,11 @@ class Seats:
         self.are_open = True
         for rank in sorted(self._members):
             self.update(self._members[rank])
+
+    def stop_gathering(self) -> None:
+        self.gathering = False
+        if self.are_open:
+            self.open()
 
     def update(self, member: Member) -> None:
         """Call after any change to the member. It may lose its seat or get one, and so may others."""
@@ -66,7 +73,14 @@ class Seats:
         self._fill(member)
 
     def forget(self, rank: int) -> None:
-        for ranks in (self.ready, self.seated, self.waiting, self.unheard, self._touched):
+        for ranks in (
+            self.ready,
+            self.seated,
+            self.waiting,
+            self.unheard,
+            self._without_raylet,
+            self._touched,
+        ):
             ranks.discard(rank)
         self._queue.pop(rank, None)
         self._starting.pop(rank, None)
@@ -100,14 +114,14 @@ class Seats:
 
     def _first_to_go(self) -> Member | None:
         """Too many are seated if a spare has become head, or a node comes back with a raylet that Ray still has."""
-        seated = [self._members[rank] for rank in sorted(self.seated, reverse=True)]
-        others = [member for member in seated if member.rank != self._head_rank]
-        for member in others if self._limits.head_needs_seat else seated:
-            if member.report.node_id in ("", member.dead) and not member.released:
-                return member
+        members, head = self._members, self._head_rank
+        # Those in the queue have not been told to start Ray, and those that have ended theirs lose nothing either.
+        idle = (self._queue.keys() | self._without_raylet) & self.seated
+        if idle := idle - {head} if self._limits.head_needs_seat else idle:
+            return members[max(idle)]
         # Any other may have work, so that waits while a silent member may yet turn out to be gone.
-        if self.seated.isdisjoint(self.unheard):
-            return min(others, key=lambda member: member.in_ray, default=None)
+        if self.seated.isdisjoint(self.unheard) and (others := self.seated - {head}):
+            return members[max(others, key=lambda rank: (not members[rank].in_ray, rank))]
         return None
 
     def _next_in_line(self, room: int) -> list[int]:
@@ -143,6 +157,7 @@ class Seats:
     def _index(self, member: Member) -> None:
         _mark(self.seated, member.rank, member.seated and self._counts(member))
         _mark(self.ready, member.rank, member.ready and self._counts(member))
+        _mark(self._without_raylet, member.rank, member.report.node_id == member.dead != "")
         self._touched.add(member.rank)
         if member.report.node_id or not member.seated:
             member.released = False

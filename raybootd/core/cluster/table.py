@@ -6,13 +6,12 @@ import math
 from raybootd.core.cluster import probing
 from raybootd.core.cluster.member import Member, Noted
 from raybootd.core.cluster.rendezvous import Rendezvous
-from raybootd.core.election.voter import Voter
 from raybootd.core.protocol.effects import ProbeMembers, ReachRaylet, SyncTable
 from raybootd.core.protocol.events import MembersProbed, RayletReached, RayNode, TableSynced
 from raybootd.core.protocol.messages import Fault, Report, Session
 from raybootd.core.protocol.ray_names import BARE_LABEL, NAME_LABEL, RANK_LABEL
 from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
-from raybootd.core.state import State
+from raybootd.core.turn import Turn
 
 TABLE_PERIOD = 2.0
 RETRY = 0.2
@@ -23,9 +22,9 @@ REACH_TRIES = 4
 
 
 class Table:
-    def __init__(self, state: State, voter: Voter, rendezvous: Rendezvous, inherits: bool) -> None:
+    def __init__(self, turn: Turn, rendezvous: Rendezvous, inherits: bool) -> None:
         """With `inherits`, Ray may hold nodes from before this agent."""
-        self._state, self._voter, self._rendezvous, self._roster = state, voter, rendezvous, rendezvous.roster
+        self._turn, self._rendezvous, self._roster = turn, rendezvous, rendezvous.roster
         self._roster.seats.are_open = not inherits
         self.error = ""
         self._failing_since: float | None = None
@@ -47,7 +46,7 @@ class Table:
     def follow(self, session: Session | None) -> None:
         if session == self._session:
             return
-        if self._session and not self._state.config.store:
+        if self._session and not self._turn.config.store:
             self._rendezvous.to_unregister.clear()
             for member in self._roster.members.values():
                 self._roster.seen_in_ray(member, member.report.node_id, alive=False)
@@ -55,24 +54,24 @@ class Table:
         self._retry_at = self._whole_at = 0.0
 
     def decide(self) -> None:
-        state, rendezvous = self._state, self._rendezvous
+        turn, rendezvous = self._turn, self._rendezvous
         if self._session and not self._syncing:
             behind = rendezvous.unchecked or rendezvous.to_unregister or not self._roster.seats.are_open
-            if state.now >= self._whole_at or (behind and state.passed(self._retry_at)):
+            if turn.now >= self._whole_at or (behind and turn.waited_until(self._retry_at)):
                 self._sync(self._session)
         if self._probing is None and self._roster.seats.unheard and self._probe_at == math.inf:
-            self._probe_at, self._unheard_before = state.now + PROBE_PERIOD, set(self._roster.seats.unheard)
-        elif state.now >= self._probe_at:
+            self._probe_at, self._unheard_before = turn.now + PROBE_PERIOD, set(self._roster.seats.unheard)
+        elif turn.now >= self._probe_at:
             self._probe()
 
     # Ray's table
 
     def _sync(self, session: Session) -> None:
-        state, rendezvous, roster = self._state, self._rendezvous, self._roster
+        turn, rendezvous, roster = self._turn, self._rendezvous, self._roster
         members = rendezvous.unchecked
-        if state.now >= self._whole_at:
+        if turn.now >= self._whole_at:
             members = roster.members
-            self._whole_at = state.now + TABLE_PERIOD * max(1, len(members) / 1000)
+            self._whole_at = turn.now + TABLE_PERIOD * max(1, len(members) / 1000)
             self._judge_unclaimed()
         asked = [member for member in members.values() if member.report.node_id not in ("", member.dead)]
         rendezvous.unchecked = {}
@@ -81,7 +80,7 @@ class Table:
             session, not roster.seats.are_open, unregister, tuple(m.report.node_id for m in asked)
         )
         self._syncing = sync, asked
-        state.do(sync)
+        turn.do(sync)
 
     def _judge_unclaimed(self) -> None:
         """A report may be older than Ray's table, so a raylet has ended only if a second look finds it unclaimed too."""
@@ -116,25 +115,25 @@ class Table:
                 self._roster.seen_in_ray(member, node_id, alive=False)
             elif member.alive != node_id and node_id not in self._reaching:
                 self._reaching[node_id] = 0
-                self._state.do(
+                self._turn.do(
                     ReachRaylet(member.rank, node_id, (member.report.address, member.report.raylet_port))
                 )
         waiting = rendezvous.unchecked or rendezvous.to_unregister or sync.list_nodes
         return bool(waiting or self._roster.touched or self.error != error_before)
 
     def _note_error(self, error: str) -> None:
-        state = self._state
+        turn = self._turn
         if not error:
             self._failing_since, self.error = None, ""
             return
-        self._retry_at = state.now + RETRY
-        self._failing_since = self._failing_since or state.now
-        if not self.error and state.now - self._failing_since >= ERRORS_SAID_AFTER:
+        self._retry_at = turn.now + RETRY
+        self._failing_since = self._failing_since or turn.now
+        if not self.error and turn.now - self._failing_since >= ERRORS_SAID_AFTER:
             self.error = f"calls to GCS fail ({error})"
-            state.note(Fault(state.name, "gcs_server", self.error, minor=True))
+            turn.note(Fault(turn.name, "gcs_server", self.error, minor=True))
 
     def _inherit(self, nodes: tuple[RayNode, ...]) -> None:
-        roster, leadership = self._roster, self._state.saved.leadership
+        roster, leadership = self._roster, self._turn.seen.election.leadership
         by_id = {member.report.node_id: member for member in roster.members.values()}
         for found in nodes:
             # A node that was started by hand is not ours to judge, and GCS itself buries a former head.
@@ -160,7 +159,7 @@ class Table:
 
     def raylet_reached(self, reached: RayletReached) -> None:
         """Behind a one-way firewall a node gets into Ray's table, and then gets no work."""
-        state, asked = self._state, reached.asked
+        turn, asked = self._turn, reached.asked
         failures, member = self._reaching.pop(asked.node_id, None), self._roster.members.get(asked.rank)
         if (
             failures is None
@@ -176,10 +175,10 @@ class Table:
         failures = failures + 1 if member.polls and reached.result is not Probe.NOT_SENT else 0
         if failures < REACH_TRIES:
             self._reaching[asked.node_id] = failures
-            state.do(asked)
+            turn.do(asked)
             return
         text = (
-            f"it reaches the head, but the head {state.name} cannot reach it on {asked.raylet[0]} "
+            f"it reaches the head, but the head {turn.name} cannot reach it on {asked.raylet[0]} "
             f"port {asked.raylet[1]}; open Ray's ports in that direction"
         )
         self._roster.refuse(member, f"{member.name}: {text}")
@@ -197,9 +196,9 @@ class Table:
             self._probing = ProbeMembers(
                 {m.rank: (m.report.address, m.report.port, m.report.raylet_port) for m in suspects}
             )
-            self._state.do(self._probing)
+            self._turn.do(self._probing)
         elif members:
-            self._probe_at = self._state.now + PROBE_PERIOD
+            self._probe_at = self._turn.now + PROBE_PERIOD
 
     def members_probed(self, probed: MembersProbed) -> bool:
         """False if nothing has changed."""
@@ -207,8 +206,8 @@ class Table:
             return False
         self._probing = None
         # Without a store, no successor inherits this head's table.
-        config = self._state.config
-        cut_off = config.store and self._voter.election.unconfirmed > config.silence_timeout / 4
+        config = self._turn.config
+        cut_off = config.store and self._turn.seen.election.unconfirmed > config.silence_timeout / 4
         effects = probing.probed(self._roster, probed.results, cut_off)
         self._rendezvous.apply(effects)
         self._probe()

@@ -60,7 +60,7 @@ class Deposed:
 
 
 # A StoreVote must be on disk before any later effect, and before a reply.
-Effect = StoreVote | CallVoter | Elected | Deposed
+Action = StoreVote | CallVoter | Elected | Deposed
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class Election:
         """Whether the others would still be a majority without this voter."""
         return len(self._fresh(now)) >= self.rules.majority and bool(self.successors(now))
 
-    def tick(self, now: float) -> list[Effect]:
+    def tick(self, now: float) -> list[Action]:
         self._ticks += 1
         if self._campaign and now - self._campaign.started > FRESH:
             self._campaign = None
@@ -188,12 +188,12 @@ class Election:
             return []
         return self._survey() + self._consider(now)
 
-    def consider(self, now: float) -> list[Effect]:
+    def consider(self, now: float) -> list[Action]:
         """Something has changed that may let this voter stand, so it need not wait for the next tick."""
         return [] if self.head else self._survey() + self._consider(now)
 
-    def receive(self, request: VoterRequest, now: float) -> tuple[VoterReply, list[Effect]]:
-        effects: list[Effect] = []
+    def receive(self, request: VoterRequest, now: float) -> tuple[VoterReply, list[Action]]:
+        effects: list[Action] = []
         if request.kind == "lead" and request.lead:
             agreed = self._follow(request.lead, request, effects)
         else:
@@ -210,7 +210,7 @@ class Election:
         quiet = max(0, self._quiet - 1) * TICK
         return VoterReply(me.rank, me.incarnation, self.record, agreed, eligible, *leading, quiet), effects
 
-    def answered(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Effect]:
+    def answered(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Action]:
         self._replies[reply.rank] = reply, now
         if (
             self.lead
@@ -239,19 +239,19 @@ class Election:
         if self.record.head and self.record.head.epoch == head.epoch:
             self.head_alive = False
 
-    def claim(self, claim: Claim) -> list[Effect]:
+    def claim(self, claim: Claim) -> list[Action]:
         assert self.lead
         return self._store(claim=replace(claim, epoch=self.lead.epoch)) + self._assert_lead()
 
-    def record_decisions(self, decisions: Decisions) -> list[Effect]:
+    def record_decisions(self, decisions: Decisions) -> list[Action]:
         return self._store(decisions=decisions) + self._assert_lead()
 
-    def complete_change(self, epoch: int, decisions: Iterable[Decisions | None]) -> list[Effect]:
+    def complete_change(self, epoch: int, decisions: Iterable[Decisions | None]) -> list[Action]:
         """The former voters can elect no head any more. `epoch` is the last that they know, and the decisions are theirs."""
         known = latest([self.record.decisions, *decisions])
         return self._store(former_voters=(), epoch=max(epoch, self.record.epoch), decisions=known)
 
-    def announce(self, gcs_port: int) -> list[Effect]:
+    def announce(self, gcs_port: int) -> list[Action]:
         """Tell the voters where GCS listens, so that they can probe it."""
         assert self.lead
         self.lead = replace(self.lead, gcs_port=gcs_port)
@@ -259,13 +259,13 @@ class Election:
 
     def resign(
         self, reason: str, now: float, favourite: int | None = None, rest: bool = True
-    ) -> list[Effect]:
+    ) -> list[Action]:
         """With `rest`, leave the next election to the others."""
         self._favourite = favourite
         self._resigned_until = now + (RESIGNED_WAIT if rest and self.rules.voters > 1 else 0)
         return self._step_down(reason) + self._survey()
 
-    def raise_epoch(self, epoch: int) -> list[Effect]:
+    def raise_epoch(self, epoch: int) -> list[Action]:
         """The store shows that `epoch` has been used."""
         return self._store(epoch=max(epoch, self.record.epoch))
 
@@ -288,7 +288,7 @@ class Election:
             return True
         return claim.attempt < (self.rules.retries or 0)
 
-    def _follow(self, lead: Leader, request: VoterRequest, effects: list[Effect]) -> bool:
+    def _follow(self, lead: Leader, request: VoterRequest, effects: list[Action]) -> bool:
         if self.lead:
             if not self._outranked_by(lead, request.serving, request.claim):
                 return False
@@ -311,7 +311,7 @@ class Election:
         """A blank voter may have lost a claim or a promise. Under `serve` there is no claim to lose."""
         return self.record.head is None and self.rules.retries is not None
 
-    def _copy_record(self, now: float) -> list[Effect]:
+    def _copy_record(self, now: float) -> list[Action]:
         records = [reply.record for reply in self._fresh(now).values() if reply.record.head]
         if not self._must_copy() or len(records) < self.rules.majority:
             return []
@@ -338,7 +338,7 @@ class Election:
             group = [record for record in group if (record.head is None) == (self.record.head is None)]
         return group if len(group) >= self.rules.majority else None
 
-    def _consider(self, now: float) -> list[Effect]:
+    def _consider(self, now: float) -> list[Action]:
         replies = self._fresh(now)
         willing = {rank: reply.record for rank, reply in replies.items() if reply.agreed}
         led = self.lead or self.head or any(reply.leading for reply in replies.values())
@@ -366,7 +366,7 @@ class Election:
             return max(quorum_since + wait, self._started + COLD_START_WAIT * self.me.rank)
         return quorum_since + wait
 
-    def _renew(self, now: float) -> list[Effect]:
+    def _renew(self, now: float) -> list[Action]:
         """A voter that has promised a later epoch ignores this head, until the head wins a later one still."""
         assert self.lead
         replies = self._fresh(now).values()
@@ -380,26 +380,26 @@ class Election:
             return []
         return self._stand(now)
 
-    def _stand(self, now: float) -> list[Effect]:
+    def _stand(self, now: float) -> list[Action]:
         last = max([self.record.epoch, *(reply.record.epoch for reply, _ in self._replies.values())])
         epoch = last + 1 + (self.me.rank - last) % self.rules.voters
         self._campaign = _Campaign(epoch, now)
         return self._store(epoch=epoch) + self._to_others(self._request("vote", epoch)) + self._tally(now)
 
-    def _count(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Effect]:
+    def _count(self, request: VoterRequest, reply: VoterReply, now: float) -> list[Action]:
         if not (self._campaign and reply.agreed and request.epoch == self._campaign.epoch):
             return []
         self._campaign.votes[reply.rank] = reply.record
         self._campaign.quiet = min(self._campaign.quiet, reply.quiet)
         return self._tally(now)
 
-    def _tally(self, now: float) -> list[Effect]:
+    def _tally(self, now: float) -> list[Action]:
         assert self._campaign
         records = self._quorum(self._campaign.votes | {self.me.rank: self.record})
         if records is None:
             return []
         claim = highest(record.claim for record in records)
-        effects: list[Effect] = []
+        effects: list[Action] = []
         if self.lead and claim and claim.claimant != self.me.incarnation and claim != self.record.claim:
             effects = [Deposed("another head has carried the run on in the meantime")]
         self.lead = replace(self.lead or self.me, epoch=self._campaign.epoch)
@@ -435,37 +435,37 @@ class Election:
             return later is rival
         return (serving, rival.epoch) > (self.serving, self.lead.epoch)
 
-    def _yield_to(self, rival: Leader) -> list[Effect]:
+    def _yield_to(self, rival: Leader) -> list[Action]:
         effects = self._step_down(f"{rival.name} is head too, and takes precedence")
         self.head_alive = True
         return effects + self._store(head=rival)
 
-    def _step_down(self, reason: str) -> list[Effect]:
+    def _step_down(self, reason: str) -> list[Action]:
         self.lead = self._campaign = None
         self.head_alive = False
         self._replies.clear()
         return [Deposed(reason)]
 
-    def _assert_lead(self) -> list[Effect]:
+    def _assert_lead(self) -> list[Action]:
         assert self.lead
         request = replace(self._request("lead", self.lead.epoch), decisions=self.record.decisions)
         return self._to_others(
             replace(request, lead=self.lead, claim=self.record.claim, serving=self.serving, beat=self._beat)
         )
 
-    def _survey(self) -> list[Effect]:
+    def _survey(self) -> list[Action]:
         return self._to_others(self._request("survey", _last_head(self.record)))
 
     def _request(self, kind: VoterRequestKind, epoch: int) -> VoterRequest:
         me, voters = self.me, self.record.voters
         return VoterRequest(kind, me.rank, me.incarnation, epoch, favourite=self._favourite, voters=voters)
 
-    def _to_others(self, request: VoterRequest) -> list[Effect]:
+    def _to_others(self, request: VoterRequest) -> list[Action]:
         return [CallVoter(rank, request) for rank in range(self.rules.voters) if rank != self.me.rank]
 
     def _fresh(self, now: float) -> dict[int, VoterReply]:
         return {rank: reply for rank, (reply, at) in self._replies.items() if now - at <= FRESH}
 
-    def _store(self, **changes: object) -> list[Effect]:
+    def _store(self, **changes: object) -> list[Action]:
         before, self.record = self.record, replace(self.record, **changes)
         return [] if self.record == before else [StoreVote(self.record)]

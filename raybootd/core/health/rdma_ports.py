@@ -6,27 +6,27 @@ A node cannot tell a port that failed before it started from one that was never 
 import re
 from collections import Counter
 
-from raybootd.core.cluster.member import Member
-from raybootd.core.state import State
+from raybootd.core.protocol.asks import MemberReported
+from raybootd.core.turn import Turn
 
 
 class RdmaPorts:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
         # Each node's, as in `Report.rdma_ports`.
         self._ports: dict[str, str] = {}
         self._said: set[tuple[str, str]] = set()
         self._changed = False
 
-    def reported(self, member: Member) -> None:
-        ports = member.report.rdma_ports
-        runs_tasks = not (member.rank == 0 and self._state.config.dedicated_head)
+    def member_reported(self, member: MemberReported) -> None:
+        ports = member.join.report.rdma_ports
+        runs_tasks = not (member.rank == 0 and self._turn.config.dedicated_head)
         if ports and runs_tasks and self._ports.get(member.name) != ports:
             self._ports[member.name], self._changed = ports, True
 
     def decide(self) -> None:
         """It warns and takes no node out, since hosts may differ by design."""
-        if not self._changed:
+        if not (self._changed and self._turn.seen.cluster.settled):
             return
         self._changed = False
         counts = Counter(self._ports.values())
@@ -36,7 +36,7 @@ class RdmaPorts:
             if ports in slower and (name, ports) not in self._said:
                 self._said.add((name, ports))
                 text = f"{name} has active RDMA ports: {ports}, where {counts[usual]} nodes have {usual}"
-                self._state.say(f"{text}; check the cables and `ibstat` there", "warning")
+                self._turn.say(f"{text}; check the cables and `ibstat` there", "warning")
 
 
 def _gigabits(ports: str) -> float:

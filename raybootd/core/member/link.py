@@ -5,6 +5,8 @@ import math
 from msgspec.structs import replace
 
 from raybootd.core.hostlist import fold
+from raybootd.core.member import readiness
+from raybootd.core.protocol.asks import End, HeadHeard, JournalFault, Reached, Stop
 from raybootd.core.protocol.effects import (
     AskWitnesses,
     FindHead,
@@ -15,9 +17,20 @@ from raybootd.core.protocol.effects import (
     StopFinding,
 )
 from raybootd.core.protocol.events import CallFailed, HeadProbed, HeadSought, PollEnded, WitnessesAnswered
-from raybootd.core.protocol.messages import Fault, Find, Join, JoinReply, Leader, Outcome, Report, Sighting
+from raybootd.core.protocol.messages import (
+    Assignment,
+    Fault,
+    Find,
+    Join,
+    JoinReply,
+    Leader,
+    Outcome,
+    Report,
+    Sighting,
+)
 from raybootd.core.protocol.silence import HeadWatch
-from raybootd.core.state import State
+from raybootd.core.protocol.views import LinkView, Stage
+from raybootd.core.turn import Turn
 from raybootd.core.units import show_duration
 from raybootd.errors import UNAVAILABLE
 
@@ -38,19 +51,22 @@ WITNESS_PERIOD = 1.0
 PATIENCE = 3
 
 
-class Follower:
-    def __init__(self, state: State) -> None:
-        me, config, assignment = state.me, state.config, state.saved.assignment
-        self._state = state
-        self.head: Leader | None = assignment.lead if assignment else None
-        self.said_goodbye = False
-        self._lost_touch = state.now if assignment else me.started
+class Link:
+    def __init__(self, turn: Turn, assignment: Assignment | None) -> None:
+        me, config = turn.me, turn.config
+        self._turn, self._assignment = turn, assignment
+        self._in_touch = False
+        self._progress = self._retired_head = ""
+        self._cut_off_until = 0.0
+        self._head: Leader | None = assignment.lead if assignment else None
+        self._said_goodbye = False
+        self._lost_touch = turn.now if assignment else me.started
         self._head_gone: Fault | None = None
         # The poll that is open, with the report as it was before its fault was aged.
         self._poll: tuple[PollHead, Report] | None = None
         self._assignment_number = ""
         is_voter = me.rank is not None and me.rank < config.voters
-        first_call = state.now + (0 if is_voter else state.draw() * config.crowd / FIRST_CALLS_A_SECOND)
+        first_call = turn.now + (0 if is_voter else turn.draw() * config.crowd / FIRST_CALLS_A_SECOND)
         self._poll_at = first_call
         # When to ask each voter next. In a large cluster, the first one's answer spares the others thousands of calls.
         later = first_call + config.crowd / 100
@@ -70,28 +86,47 @@ class Follower:
         # None while witnesses are being asked.
         self._witness_at: float | None = 0.0
 
-    def suggest(self, head: Leader | None, first_hand: bool) -> None:
-        """A member stays with a head that answers. Hearsay of an older one counts only once this one is gone."""
-        if head is None or self._state.in_touch or head == self.head:
-            return
-        if self.head is None or first_hand or head.epoch >= self.head.epoch or self._head_gone:
-            self.turn_to(head)
+    def view(self) -> LinkView:
+        lately = bool(self._assignment) and self._turn.now < self._lost_touch + HEAD_PATIENCE
+        return LinkView(
+            assignment=self._assignment,
+            in_touch=self._in_touch,
+            head_may_answer=self._in_touch or (lately and not self._head_gone),
+            said_goodbye=self._said_goodbye,
+            progress=self._progress,
+            retired_head=self._retired_head,
+            cut_off_until=self._cut_off_until,
+        )
 
-    def turn_to(self, head: Leader) -> None:
-        if head != self.head:
-            self.head, self._poll_at = head, 0.0
+    def kept(self) -> dict[str, object]:
+        return {"assignment": self._assignment}
+
+    def _suggest(self, head: Leader | None, first_hand: bool) -> None:
+        """A member stays with a head that answers. Hearsay of an older one counts only once this one is gone."""
+        if head is None or self._in_touch or head == self._head:
+            return
+        if self._head is None or first_hand or head.epoch >= self._head.epoch or self._head_gone:
+            self._turn_to(head)
+
+    def _turn_to(self, head: Leader) -> None:
+        if head != self._head:
+            self._head, self._poll_at = head, 0.0
 
     @property
-    def head_may_answer(self) -> bool:
-        """This node is in touch, or was so lately that the head's agent may only be restarting."""
-        state = self._state
-        lately = bool(state.saved.assignment) and not state.passed(self._lost_touch + HEAD_PATIENCE)
-        return state.in_touch or (lately and not self._head_gone)
+    def _left(self) -> bool:
+        return self._turn.seen.shutdown.stage >= Stage.SAYING_GOODBYE
 
     def decide(self) -> None:
-        if self.head and self._state.saved.address:
-            self._keep_poll(self.head)
-        if not self._state.in_touch:
+        seen = self._turn.seen
+        if seen.election.leadership:
+            self._turn_to(seen.election.leadership.lead)
+        else:
+            self._suggest(seen.election.head, first_hand=not seen.election.suspects_head)
+        if self._head and seen.host.address:
+            self._keep_poll(self._head)
+        if not self._in_touch and seen.shutdown.stage is not Stage.STAYING:
+            self._turn.wake_at(self._lost_touch + HEAD_PATIENCE)
+        if not self._in_touch:
             self._ask_voters()
             self._watch_head()
             self._wait_for_head()
@@ -99,97 +134,97 @@ class Follower:
     # The poll
 
     def _keep_poll(self, head: Leader) -> None:
-        state, report = self._state, self._state.report()
+        turn, report = self._turn, readiness.report(self._turn)
         if self._poll:
             if self._poll[1] == report and self._poll[0].head == head:
                 return
-        elif not state.passed(self._poll_at):
+        elif not turn.waited_until(self._poll_at):
             return
         # The head answers at once unless it is told which assignment this node has seen.
-        urgent = report.fault or (state.left and not self.said_goodbye) or not state.in_touch
-        hold = max(HOLD, state.config.crowd / RENEWALS_A_SECOND)
+        urgent = report.fault or (self._left and not self._said_goodbye) or not self._in_touch
+        hold = max(HOLD, turn.config.crowd / RENEWALS_A_SECOND)
         sent = report
         if report.fault:
-            waited = state.now - state.saved.unreported[0][1]
+            waited = turn.now - turn.seen.faults.unreported[0][1]
             sent = replace(report, fault=replace(report.fault, lag=report.fault.lag + waited))
         seen = "" if urgent else self._assignment_number
-        poll = PollHead(head, Join(sent, seen, hold, state.now, first=state.saved.assignment is None))
+        poll = PollHead(head, Join(sent, seen, hold, turn.now, first=self._assignment is None))
         self._poll = poll, report
-        state.do(poll)
+        turn.do(poll)
 
     def poll_ended(self, ended: PollEnded) -> None:
         if self._poll is None or ended.asked is not self._poll[0]:
             return
-        state, head, result, self._poll = self._state, ended.asked.head, ended.result, None
+        turn, head, result, self._poll = self._turn, ended.asked.head, ended.result, None
         if isinstance(result, CallFailed):
             self._out_of_touch(f"the head {head.name} is not answering: {result.text}")
         elif result.assignment:
             self._accept(ended.asked.join.report, result)
         else:
             if result.retired:
-                state.retired_head = head.incarnation
+                self._retired_head = head.incarnation
             if result.refusal:
-                state.end(Outcome(UNAVAILABLE, result.refusal))
+                turn.ask(End(Outcome(UNAVAILABLE, result.refusal)))
             self._head_gone = self._head_gone or Fault(
                 head.name, "agent", "the head has stepped down or restarted"
             )
             self._out_of_touch(f"{head.name} is head no longer")
 
     def _accept(self, report: Report, reply: JoinReply) -> None:
-        state, saved, assignment = self._state, self._state.saved, reply.assignment
+        turn, assignment = self._turn, reply.assignment
         assert assignment
-        if not state.in_touch:
-            state.ignore_ray_faults_until = min(state.ignore_ray_faults_until, state.now + AFTER_A_CUT)
+        if not self._in_touch:
+            self._cut_off_until = min(self._cut_off_until, turn.now + AFTER_A_CUT)
             self._watch.heard()
             self._answering.clear()
             if self._finding:
                 self._finding.clear()
-                state.do(StopFinding())
+                turn.do(StopFinding())
         if report.fault:
-            del saved.unreported[0]
-        before, saved.assignment = saved.assignment, assignment
+            turn.ask(HeadHeard())
+        before, self._assignment = self._assignment, assignment
         if (before and before.lead.incarnation) != assignment.lead.incarnation and assignment.role != "head":
-            state.say(
-                f"{state.name} joined {assignment.lead.name} as a {assignment.role}, rank {assignment.rank}"
+            turn.say(
+                f"{assignment.name} joined {assignment.lead.name} as a {assignment.role}, rank {assignment.rank}"
             )
-        state.in_touch, state.progress = True, reply.progress
-        state.retired_head = "" if state.retired_head == assignment.lead.incarnation else state.retired_head
-        self.head, self._assignment_number, self._head_gone = assignment.lead, reply.number, None
-        self.said_goodbye = state.left and report.phase in ("left", "failed")
-        state.reached("rendezvous")
+        self._in_touch, self._progress = True, reply.progress
+        self._retired_head = "" if self._retired_head == assignment.lead.incarnation else self._retired_head
+        self._head, self._assignment_number, self._head_gone = assignment.lead, reply.number, None
+        self._said_goodbye = self._left and report.phase in ("left", "failed")
+        turn.ask(Reached("rendezvous"))
         if assignment.role == "spare":
-            state.reached("made a spare")
+            turn.ask(Reached("made a spare"))
         elif before and before.role == "spare":
-            state.reached("spare")
-        if assignment.secret_settled and state.has_former_secret:
-            state.do(ForgetFormerSecret())
+            turn.ask(Reached("spare"))
+        if assignment.secret_settled and turn.seen.host.has_former_secret:
+            turn.do(ForgetFormerSecret())
         if assignment.outcome:
-            state.end(assignment.outcome)
+            turn.ask(End(assignment.outcome))
 
     def _out_of_touch(self, why: str) -> None:
-        state = self._state
-        self._poll_at = state.now + self._retry_delay()
+        turn = self._turn
+        self._poll_at = turn.now + self._retry_delay()
         self._ask_all_voters()
-        if state.in_touch:
-            state.in_touch, self._lost_touch = False, state.now
-        if state.now - self._lost_touch >= state.config.silence_timeout / 2:
-            state.ignore_ray_faults_until = math.inf
+        if self._in_touch:
+            self._in_touch, self._lost_touch = False, turn.now
+        if turn.now - self._lost_touch >= turn.config.silence_timeout / 2:
+            self._cut_off_until = math.inf
         if not self._head_gone:
-            state.progress = why
+            self._progress = why
 
     def _retry_delay(self) -> float:
         """Longer in a large cluster, so that its retries do not swamp a voter that is starting."""
-        return max(RETRY, self._state.config.crowd / 1000) * (0.5 + self._state.draw() / 2)
+        return max(RETRY, self._turn.config.crowd / 1000) * (0.5 + self._turn.draw() / 2)
 
     # The voters
 
     def _ask_voters(self) -> None:
-        state = self._state
+        turn = self._turn
         for rank, due in self._find_at.items():
-            if rank not in self._finding and state.passed(due):
-                find = Find(rank in self._answering, self.head.epoch if self.head else 0)
+            if rank not in self._finding and turn.waited_until(due):
+                find = Find(rank in self._answering, self._head.epoch if self._head else 0)
                 self._finding[rank] = FindHead(rank, find)
-                state.do(self._finding[rank])
+                turn.do(self._finding[rank])
 
     def _ask_all_voters(self) -> None:
         if not self._asks_all:
@@ -197,13 +232,13 @@ class Follower:
             self._find_at = dict.fromkeys(self._find_at, 0.0)
 
     def head_sought(self, sought: HeadSought) -> None:
-        state, rank, result = self._state, sought.asked.rank, sought.result
+        turn, rank, result = self._turn, sought.asked.rank, sought.result
         if self._finding.get(rank) is not sought.asked:
             return
         del self._finding[rank]
         if isinstance(result, CallFailed) or not result.head:
             self._ask_all_voters()
-        self._find_at[rank] = state.now + self._retry_delay()
+        self._find_at[rank] = turn.now + self._retry_delay()
         if isinstance(result, CallFailed):
             self._problems[rank] = result
             self._answering.discard(rank)
@@ -212,25 +247,26 @@ class Follower:
         self._problems.pop(rank, None)
         self._answering.add(rank)
         # A node that has only just started is here for the next cluster, not for the one that is stopping.
-        state.saved.stop_ordered |= result.stopping and state.saved.assignment is not None
+        if result.stopping and self._assignment:
+            turn.ask(Stop())
         if result.head:
-            self.suggest(result.head, first_hand=result.head.incarnation == result.incarnation)
+            self._suggest(result.head, first_hand=result.head.incarnation == result.incarnation)
         elif not sought.asked.find.hold:
-            self._find_at[rank] = state.now
+            self._find_at[rank] = turn.now
 
     def _check_foreign(self) -> None:
         """Leave, if so many voters are of another cluster that this node's could never have a majority."""
-        state = self._state
+        turn = self._turn
         foreign = [problem for problem in self._problems.values() if problem.foreign]
-        if len(foreign) <= state.config.voters // 2 or state.saved.assignment or state.config.shares_hosts:
+        if len(foreign) <= turn.config.voters // 2 or self._assignment or turn.config.shares_hosts:
             self._foreign_since = None
         elif self._foreign_since is None:
-            self._foreign_since = state.now
-        elif state.now - self._foreign_since >= FOREIGN_PATIENCE:
-            state.end(Outcome(UNAVAILABLE, f"{state.me.hostname} is refused: {foreign[0].text}"))
+            self._foreign_since = turn.now
+        elif turn.now - self._foreign_since >= FOREIGN_PATIENCE:
+            turn.ask(End(Outcome(UNAVAILABLE, f"{turn.me.hostname} is refused: {foreign[0].text}")))
 
     def unanswering(self) -> list[str]:
-        config = self._state.config
+        config = self._turn.config
         return [
             config.expected[rank] if rank < config.peers else f"rank {rank}"
             for rank in sorted(self._problems)
@@ -238,22 +274,22 @@ class Follower:
 
     def _wait_for_head(self) -> None:
         """Keep the progress line true, and under `run` give up in time."""
-        state, config, assignment = self._state, self._state.config, self._state.saved.assignment
-        if not (state.saved.address or self._problems):
-            state.progress = f"{state.me.hostname} has no address that routes to a peer; see --interface"
-        elif self.head is None or self._head_gone:
-            state.progress = self._searching()
-        if config.mode == "run" and state.passed(self._lost_touch + config.join_timeout):
-            text = f"gave up after {show_duration(config.join_timeout)}: {state.progress}"
+        turn, config, assignment = self._turn, self._turn.config, self._assignment
+        if not (turn.seen.host.address or self._problems):
+            self._progress = f"{turn.me.hostname} has no address that routes to a peer; see --interface"
+        elif self._head is None or self._head_gone:
+            self._progress = self._searching()
+        if config.mode == "run" and turn.waited_until(self._lost_touch + config.join_timeout):
+            text = f"gave up after {show_duration(config.join_timeout)}: {self._progress}"
             if self._head_gone:
                 text = f"{self._head_gone}; {text}"
             unknown = "; the outcome of the command is unknown" if assignment and assignment.run else ""
-            state.end(Outcome(UNAVAILABLE, text + unknown, self._head_gone))
+            turn.ask(End(Outcome(UNAVAILABLE, text + unknown, self._head_gone)))
 
     def _searching(self) -> str:
-        voters, problems = self._state.config.voters, self._problems
-        if self._state.cannot_vote:
-            return self._state.cannot_vote
+        voters, problems = self._turn.config.voters, self._problems
+        if cannot_vote := self._turn.seen.election.cannot_vote or self._turn.seen.host.waiting:
+            return cannot_vote
         if not problems:
             return "waiting for the voters to elect a head"
         worst = next((problem for problem in problems.values() if problem.foreign), problems[min(problems)])
@@ -265,44 +301,39 @@ class Follower:
 
     def _watch_head(self) -> None:
         """Under `run`, a head whom no other can follow takes the run with it."""
-        state, assignment = self._state, self._state.saved.assignment
+        turn, assignment = self._turn, self._assignment
         if assignment is None:
             return
         if not self._head_gone:
             if not self._probing:
                 self._probing = True
-                state.do(ProbeHead(assignment.lead, "member"))
+                turn.do(ProbeHead(assignment.lead, "member"))
         elif assignment.final and not self._watch.silent:
             self._end_with_head()
-        elif assignment.final and self._witness_at is not None and state.passed(self._witness_at):
+        elif assignment.final and self._witness_at is not None and turn.waited_until(self._witness_at):
             # Silence alone does not tell whether it is the head that is cut off, or this node.
-            listed = min(max(state.config.peers, state.config.voters), WITNESSES + 2)
-            others = (rank for rank in range(listed) if rank not in (assignment.lead.rank, state.me.rank))
+            listed = min(max(turn.config.peers, turn.config.voters), WITNESSES + 2)
+            others = (rank for rank in range(listed) if rank not in (assignment.lead.rank, turn.me.rank))
             self._witness_at = None
-            state.do(AskWitnesses(tuple(others)))
+            turn.do(AskWitnesses(tuple(others)))
 
     def head_probed(self, probed: HeadProbed) -> bool:
         """False if it is too early to tell."""
-        state, head = self._state, probed.asked.head
-        if (
-            state.in_touch
-            or self._head_gone
-            or not state.saved.assignment
-            or state.saved.assignment.lead != head
-        ):
+        turn, head = self._turn, probed.asked.head
+        if self._in_touch or self._head_gone or not self._assignment or self._assignment.lead != head:
             self._probing = False
             return True
         self._watch.probed(probed.agent, probed.gcs)
         if not self._watch.verdict:
-            state.do(probed.asked)
+            turn.do(probed.asked)
             return False
         self._probing = False
-        self._head_gone = fault = state.stamped(self._watch.fault(head.name))
-        state.journal_fault(Say(str(fault), "error", "fault", shown=False, fault=fault))
+        self._head_gone = fault = turn.stamped(self._watch.fault(head.name))
+        turn.ask(JournalFault(Say(str(fault), "error", "fault", shown=False, fault=fault)))
         return True
 
     def witnesses_answered(self, answered: WitnessesAnswered) -> None:
-        self._witness_at = self._state.now + WITNESS_PERIOD
+        self._witness_at = self._turn.now + WITNESS_PERIOD
         results = answered.results
         have_a_head = any(isinstance(result, Sighting) and result.head for result in results)
         reached = any(isinstance(result, Sighting) or result.refused for result in results)
@@ -311,4 +342,4 @@ class Follower:
 
     def _end_with_head(self) -> None:
         text = f"{self._head_gone}; the outcome of the command is unknown"
-        self._state.end(Outcome(UNAVAILABLE, text, self._head_gone))
+        self._turn.ask(End(Outcome(UNAVAILABLE, text, self._head_gone)))

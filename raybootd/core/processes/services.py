@@ -5,11 +5,13 @@ from collections import Counter
 from msgspec.structs import replace
 
 from raybootd.core.hostlist import join_port
-from raybootd.core.processes.supervisor import Stage, Supervisor
+from raybootd.core.processes.supervisor import Stage, Supervisor, shell
+from raybootd.core.protocol import views
+from raybootd.core.protocol.asks import Fail, Reached
 from raybootd.core.protocol.effects import RunProbes, Spawn
 from raybootd.core.protocol.events import ProbesRan
-from raybootd.core.protocol.identity import Audience
-from raybootd.core.state import State
+from raybootd.core.protocol.identity import AUDIENCES, Audience
+from raybootd.core.turn import Turn
 
 PREFIX = "sidecar-"
 LOG_COPIER = PREFIX + "raybootd-logs"
@@ -21,42 +23,47 @@ PROBE_PERIOD = 2.0
 FAILURES_TO_UNREADY = 3
 
 
-def shell(line: str) -> tuple[str, ...]:
-    return "/bin/sh", "-c", line
-
-
 class Services:
-    def __init__(self, state: State, supervisor: Supervisor) -> None:
-        self._state, self._supervisor = state, supervisor
-        config = state.config
+    def __init__(self, turn: Turn, supervisor: Supervisor, set_up: list[str]) -> None:
+        self._turn, self._supervisor = turn, supervisor
+        config = turn.config
         self._idle = not (
             config.setup or config.sidecars or config.probes or config.log_copier or config.mlflow_logger
         )
-        # Set when the node leaves. The log copier stays, since it has the others' last words to copy.
-        self.stopping = False
+        self._done = frozenset(set_up)
+        # Reasons not to count as ready, by the probe's name; that of the set-up has none.
+        self._unready: dict[str, str] = {}
+        self.probe_seconds: dict[str, float] = {}
         self._probes: dict[str, str] = {}
         self._passed: set[str] = set()
         self._failures: Counter[str] = Counter()
         # None while a round of probes is under way.
         self._probe_at: float | None = 0.0
 
+    def view(self) -> views.ServicesView:
+        unready = next(filter(None, self._unready.values()), "")
+        return views.ServicesView(set_up=self._done, unready=unready, stopped=self._stopped)
+
+    def kept(self) -> dict[str, object]:
+        return {"set_up": sorted(self._done)}
+
     @property
-    def stopped(self) -> bool:
+    def _stopped(self) -> bool:
+        """The log copier stays, since it has the others' last words to copy."""
         return not any(name.startswith(PREFIX) and name != LOG_COPIER for name in self._supervisor.children)
 
-    def start(self) -> None:
-        """Called once the host has passed its checks. Ray waits for the set-up of its role."""
-        saved, lines = self._state.saved, self._state.config.setup
-        saved.set_up = sorted({*saved.set_up, *({"all", "head", "worker"} - lines.keys())})
-
     def decide(self) -> None:
-        if self._idle and len(self._supervisor.children) < 2 and self.stopped:
+        """Nothing starts until the host has passed its checks. Ray waits for the set-up of its role."""
+        seen = self._turn.seen
+        if not seen.host.checked:
             return
-        saved = self._state.saved
+        self._done |= AUDIENCES - self._turn.config.setup.keys()
+        if self._idle and self._stopped:
+            return
         role: Audience = "all"
-        if saved.leadership:
+        if seen.election.leadership:
             role = "head"
-        elif saved.assignment and saved.assignment.role == "worker":
+        elif seen.link.assignment and seen.link.assignment.role == "worker":
             role = "worker"
         self._set_up(role)
         self._keep_sidecars(self._wanted(role))
@@ -64,38 +71,39 @@ class Services:
 
     def _set_up(self, role: Audience) -> None:
         """A set-up is never swept, so what it starts in the background lives as long as the node."""
-        state, supervisor = self._state, self._supervisor
-        audience: Audience = role if "all" in state.saved.set_up else "all"
-        if state.saved.failure or audience in state.saved.set_up:
-            state.set_unready("setup", "")
+        turn, supervisor = self._turn, self._supervisor
+        audience: Audience = role if "all" in self._done else "all"
+        if turn.seen.shutdown.failure or audience in self._done:
+            self._unready[""] = ""
             return
         name = "setup" if audience == "all" else f"setup-{audience}"
-        state.set_unready("setup", "its set-up is running")
-        supervisor.start(Spawn(name, "helper", shell(state.config.setup[audience])))
+        self._unready[""] = "its set-up is running"
+        supervisor.start(Spawn(name, "helper", shell(turn.config.setup[audience])))
         if supervisor.stage(name) is not Stage.ENDED:
             return
         if supervisor.children[name].status:
             fault = supervisor.exit_fault(name, "setup", "the set-up")
             said = "".join(f": {line}" for line in fault.log_tail[-1:])
-            state.fail(state.note(replace(fault, text=fault.text + said)), leave=True)
+            turn.ask(Fail(turn.note(replace(fault, text=fault.text + said)), leave=True))
         else:
-            state.saved.set_up.append(audience)
-            state.reached("set-up")
+            self._done |= {audience}
+            turn.ask(Reached("set-up"))
 
     def _wanted(self, role: Audience) -> dict[str, tuple[str, ...]]:
-        state, config, saved = self._state, self._state.config, self._state.saved
+        turn, config, seen = self._turn, self._turn.config, self._turn.seen
+        failure, left = seen.shutdown.failure, seen.shutdown.stage >= views.Stage.SAYING_GOODBYE
         wanted = {}
         # The copies go under the node's name, which the head gives.
-        if config.log_copier and (saved.assignment or saved.outcome or saved.failure or state.left):
+        if config.log_copier and (seen.link.assignment or seen.shutdown.outcome or failure or left):
             wanted[LOG_COPIER] = config.log_copier
-        if self.stopping or saved.failure or "all" not in saved.set_up:
+        if left or failure or "all" not in self._done:
             return wanted
         for audience in ("all", role):
-            if audience in saved.set_up:
+            if audience in self._done:
                 wanted |= {PREFIX + name: shell(line) for name, line in config.sidecars.get(audience, ())}
-        if config.mlflow_logger and state.ray.metrics_port:
-            url = f"http://{join_port(saved.address, state.ray.metrics_port)}/metrics"
-            wanted[MLFLOW] = (*config.mlflow_logger, url, state.name)
+        if config.mlflow_logger and seen.ray.own.metrics_port:
+            url = f"http://{join_port(seen.host.address, seen.ray.own.metrics_port)}/metrics"
+            wanted[MLFLOW] = (*config.mlflow_logger, url, turn.name)
         return wanted
 
     def _keep_sidecars(self, wanted: dict[str, tuple[str, ...]]) -> None:
@@ -117,23 +125,23 @@ class Services:
                 supervisor.start(Spawn(name, "helper", argv))
 
     def _probe(self, role: Audience) -> None:
-        state = self._state
-        wanted = dict(state.config.probes.get("all", ())) | dict(state.config.probes.get(role, ()))
+        turn = self._turn
+        wanted = dict(turn.config.probes.get("all", ())) | dict(turn.config.probes.get(role, ()))
         if wanted != self._probes:
             for name in self._probes.keys() - wanted.keys():
-                state.set_unready(f"probe {name}", "")
+                self._unready[name] = ""
             for name in wanted:
                 if name not in self._passed:
-                    state.set_unready(f"probe {name}", f"the probe {name} has not answered yet")
+                    self._unready[name] = f"the probe {name} has not answered yet"
             self._probes = wanted
-        if wanted and self._probe_at is not None and state.passed(self._probe_at):
+        if wanted and self._probe_at is not None and turn.waited_until(self._probe_at):
             self._probe_at = None
-            state.do(RunProbes(tuple(wanted.items())))
+            turn.do(RunProbes(tuple(wanted.items())))
 
     def probes_ran(self, ran: ProbesRan) -> None:
         """A probe that has passed once may fail twice in a row before the node counts as unready."""
-        state = self._state
-        state.probe_seconds |= ran.seconds
+        turn = self._turn
+        self.probe_seconds |= ran.seconds
         for name, url in self._probes.items():
             if (problem := ran.problems.get(name)) is None:
                 continue
@@ -141,7 +149,7 @@ class Services:
             if not problem:
                 self._passed.add(name)
             if not problem or name not in self._passed or self._failures[name] >= FAILURES_TO_UNREADY:
-                state.set_unready(f"probe {name}", problem and f"the probe {name} ({url}) {problem}")
-        self._probe_at = state.now + (
+                self._unready[name] = problem and f"the probe {name} ({url}) {problem}"
+        self._probe_at = turn.now + (
             PROBE_PERIOD_FAILING if self._probes.keys() - self._passed else PROBE_PERIOD
         )

@@ -11,11 +11,21 @@ import signal
 from collections.abc import Mapping
 
 from raybootd.core.processes.backoff import Backoff
+from raybootd.core.protocol.asks import CountRestart
 from raybootd.core.protocol.effects import Signal, Spawn, Sweep
-from raybootd.core.protocol.events import Child
+from raybootd.core.protocol.events import Child, Swept
 from raybootd.core.protocol.messages import Fault
-from raybootd.core.state import State
+from raybootd.core.turn import Turn
 from raybootd.core.units import show_exit, signal_name
+
+COMMAND = "command"
+ON_MISSING = "on-missing"
+# The keeper's children that copy the command's output. They end by themselves, once their reader has all of it.
+_COPIERS = (f"{COMMAND}-stdout", f"{COMMAND}-stderr")
+
+
+def shell(line: str) -> tuple[str, ...]:
+    return "/bin/sh", "-c", line
 
 
 class Stage(enum.Enum):
@@ -28,24 +38,35 @@ class Stage(enum.Enum):
 
 
 class Supervisor:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    """Every decider that has children calls it, each with the names of its own."""
+
+    def __init__(self, turn: Turn, ray_backoff: Backoff, head_ray_backoff: Backoff) -> None:
+        self._turn = turn
         self.children: Mapping[str, Child] = {}
         self._starting: set[str] = set()
         self._sweeping: set[str] = set()
         self._kill_at: dict[str, float] = {}
         self._due: dict[str, float] = {}
-        self._backoffs = {"ray": state.saved.ray_backoff, "ray-head": state.saved.head_ray_backoff}
+        self._backoffs = {"ray": ray_backoff, "ray-head": head_ray_backoff}
+
+    def kept(self) -> dict[str, object]:
+        return {"ray_backoff": self._backoffs["ray"], "head_ray_backoff": self._backoffs["ray-head"]}
+
+    @property
+    def copies_output(self) -> bool:
+        return any(self.stage(name) is Stage.RUNNING for name in _COPIERS)
 
     def changed(self, children: Mapping[str, Child]) -> None:
+        if (command := children.get(COMMAND)) and command.error and COMMAND not in self.children:
+            self._turn.say(f"cannot start the command: {command.error}", "error")
         self.children = children
         self._starting -= children.keys()
         for name, child in children.items():
             if child.sweeping:  # perhaps on the word of an earlier agent
                 self._sweep(name, gpus=False)
 
-    def swept(self, name: str) -> None:
-        self._sweeping.discard(name)
+    def swept(self, event: Swept) -> None:
+        self._sweeping.discard(event.name)
 
     def stage(self, name: str) -> Stage:
         child = self.children.get(name)
@@ -61,18 +82,18 @@ class Supervisor:
         """Does nothing unless the child is absent."""
         if self.stage(spawn.name) is Stage.ABSENT:
             self._starting.add(spawn.name)
-            self._state.do(spawn)
+            self._turn.do(spawn)
 
     def stop(self, name: str, grace: float = 0.0, gpus: bool = False) -> bool:
         """SIGTERM if there is a grace, and then SIGKILL for all that came from it. True once nothing is left."""
-        state, stage = self._state, self.stage(name)
+        turn, stage = self._turn, self.stage(name)
         if stage is Stage.RUNNING and grace:
-            self._kill_at[name] = state.now + grace
-            state.do(Signal(name, signal.SIGTERM))
+            self._kill_at[name] = turn.now + grace
+            turn.do(Signal(name, signal.SIGTERM))
             stage = Stage.STOPPING
         if stage is Stage.STOPPING:
             child = self.children[name]
-            if (child.status is not None and not child.group_lives) or state.passed(self._kill_at[name]):
+            if (child.status is not None and not child.group_lives) or turn.waited_until(self._kill_at[name]):
                 self._sweep(name, gpus)
         elif stage in (Stage.RUNNING, Stage.ENDED):
             self._sweep(name, gpus)
@@ -82,27 +103,27 @@ class Supervisor:
         if name not in self._sweeping:
             self._sweeping.add(name)
             self._kill_at.pop(name, None)
-            self._state.do(Sweep(name, gpus))
+            self._turn.do(Sweep(name, gpus))
 
     # Restarts
 
     def is_due(self, name: str) -> bool:
         """Whether its wait after a failure is over."""
-        return self._state.passed(self._due.get(name, 0.0))
+        return self._turn.waited_until(self._due.get(name, 0.0))
 
     def began(self, name: str) -> None:
         """From now on, staying up counts towards a shorter wait."""
-        self._backoffs.setdefault(name, Backoff()).started = self._state.now
+        self._backoffs.setdefault(name, Backoff()).started = self._turn.now
 
     def failed(self, name: str, fault: Fault, limit: int | None = None, is_ray: bool = False) -> Fault | None:
         """Note the fault, and set the time of the next start. Returns the fault if no restart is left."""
-        state, backoff = self._state, self._backoffs.setdefault(name, Backoff())
+        turn, backoff = self._turn, self._backoffs.setdefault(name, Backoff())
         if limit is not None and backoff.restarts >= limit:
-            return state.note(fault, f"given up after {limit} restarts")
-        delay = backoff.next_delay(state.now)
-        self._due[name] = state.now + delay
-        state.count_restart(fault.process, restart_cause(fault), whole_node=is_ray)
-        state.note(
+            return turn.note(fault, f"given up after {limit} restarts")
+        delay = backoff.next_delay(turn.now)
+        self._due[name] = turn.now + delay
+        turn.ask(CountRestart(fault.process, restart_cause(fault), whole_node=is_ray))
+        turn.note(
             fault, f"starting {'Ray' if is_ray else 'it'} again" + (f" in {delay:.0f}s" if delay else "")
         )
         return None
@@ -116,7 +137,7 @@ class Supervisor:
             f"{spoken} cannot start: {child.error}" if child.error else f"{spoken} {show_exit(child.status)}"
         )
         return Fault(
-            self._state.name, process, text, code=code, signal=number, log=child.log, log_tail=child.log_tail
+            self._turn.name, process, text, code=code, signal=number, log=child.log, log_tail=child.log_tail
         )
 
 

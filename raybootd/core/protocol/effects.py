@@ -17,7 +17,7 @@ from raybootd.core.protocol.messages import (
     VoterRequest,
 )
 from raybootd.core.protocol.ray_names import Kind
-from raybootd.core.saved import RayLaunch
+from raybootd.core.protocol.stored import RayLaunch
 
 Level = Literal["info", "warning", "error"]
 # `fault`: seen on this node. `verdict`: the head's choice among all. `whole`: all before it has healed.

@@ -1,7 +1,7 @@
 """Who this node is and what it was told to do. Neither changes while an agent lives."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ from raybootd.core.protocol.messages import Compatibility
 Pairs = tuple[tuple[str, str], ...]
 # "all", or the role for which a set-up line, sidecar or probe is meant.
 Audience = Literal["all", "head", "worker"]
+AUDIENCES = frozenset(get_args(Audience))
 
 
 class Identity(Struct, frozen=True):

@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from raybootd.core.hostlist import join_port
 from raybootd.core.processes.supervisor import Stage, Supervisor, restart_cause
 from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.asks import CountRestart, Fail, Reached
 from raybootd.core.protocol.effects import Endpoint
 from raybootd.core.protocol.messages import Fault, Phase
 from raybootd.core.protocol.ray_names import GCS, OPTIONAL, RAYLET, Kind, spoken
 from raybootd.core.protocol.silence import FROZEN_AFTER
-from raybootd.core.saved import RayLaunch
-from raybootd.core.state import RayState, State
+from raybootd.core.protocol.stored import RayLaunch
+from raybootd.core.protocol.views import Raylet
+from raybootd.core.turn import Turn
 from raybootd.core.units import show_duration
 
 EXAM_PERIOD = 5.0
@@ -58,18 +60,23 @@ class Step(enum.Enum):
 
 
 class RaySlot:
-    def __init__(self, state: State, supervisor: Supervisor, name: str, launch: RayLaunch | None) -> None:
-        self._state, self._supervisor, self.name = state, supervisor, name
+    """One of the keeper's children that runs Ray. Only `desired.py` calls it."""
+
+    def __init__(self, turn: Turn, supervisor: Supervisor, name: str, launch: RayLaunch | None) -> None:
+        self._turn, self._supervisor, self.name = turn, supervisor, name
         self.launch = launch
-        self.status = RayState()
+        self.status = Raylet()
         # Starts in a row after which the raylet never came up.
         self.failed_starts = 0
+        # Why GCS cannot be reached, features that this Ray rules out, and how long the last probes took.
+        self.unready = self.limits = ""
+        self.probe_seconds: dict[str, float] = {}
         self._step = Step.IDLE
         self._want: Want | None = None
         self._store_folder = ""
         self._warmed = False
         self._start_limit = START_LIMIT
-        self._started = state.now
+        self._started = turn.now
         self._flush = 0
         # Seconds for which each process has been found frozen, counted in exams.
         self._frozen: dict[str, float] = {}
@@ -82,7 +89,7 @@ class RaySlot:
             runs = launch.ports and not launch.stopping and name in supervisor.children
             self._step = Step.RUNNING if runs else Step.STOPPING
             if runs:
-                state.do(effects.WatchRay(name, launch))
+                turn.do(effects.WatchRay(name, launch))
 
     @property
     def healthy(self) -> bool:
@@ -117,15 +124,15 @@ class RaySlot:
                     self._supervise(want, launch)
             elif before is Step.STOPPING:
                 self._stop()
-            elif before is Step.COPYING_LOGS and self._state.logs_flushed >= self._flush:
+            elif before is Step.COPYING_LOGS and self._turn.seen.host.logs_flushed >= self._flush:
                 self._step = Step.IDLE
         self.status = self._status(want)
 
-    def _status(self, want: Want | None) -> RayState:
+    def _status(self, want: Want | None) -> Raylet:
         launch = self.launch
         if launch and self.healthy and launch.node_id and not launch.drained:
             ports = launch.ports["--node-manager-port"], launch.ports["--metrics-export-port"]
-            return RayState("draining" if launch.draining else "up", launch.node_id, *ports)
+            return Raylet("draining" if launch.draining else "up", launch.node_id, *ports)
         phase: Phase = "waiting"
         if want and want.drain:
             phase = "drained"
@@ -133,24 +140,24 @@ class RaySlot:
             phase = "starting"
         elif launch or not self._supervisor.is_due(self.name):
             phase = "restarting"
-        return RayState(phase)
+        return Raylet(phase)
 
     # Starting
 
     def _idle(self, want: Want | None, keep_warm: bool) -> None:
-        state = self._state
+        turn = self._turn
         if want and want.may_start and not want.drain and self._supervisor.is_due(self.name):
             self._step, self._want, self._store_folder = Step.PREPARING, want, ""
             if want.gcs:
-                state.do(effects.AwaitGcs(self.name, want.gcs))
+                turn.do(effects.AwaitGcs(self.name, want.gcs))
             elif want.kind == "bare head":
                 self._supervisor.began(self.name)
-                state.do(effects.UseStore("prepare", want.session, want.epoch))
+                turn.do(effects.UseStore("prepare", want.session, want.epoch))
             else:
                 self._step = Step.SPAWNING
         # A spare has no other host's GCS to reach, and nor has a worker that has become head.
-        if self.name == "ray" and not (want and want.gcs):
-            state.set_unready("gcs", "")
+        if not (want and want.gcs):
+            self.unready = ""
         if keep_warm and not self._warmed:
             self._warmed = True
             self._supervisor.start(effects.Spawn(self.name, "ray"))
@@ -158,11 +165,11 @@ class RaySlot:
     def gcs_answered(self, event: events.GcsAnswered) -> None:
         if self._step is not Step.PREPARING or not self._want or self._want.gcs != event.gcs:
             return
-        assignment = self._state.saved.assignment
+        assignment = self._turn.seen.link.assignment
         session = assignment and assignment.session
         where = join_port(session.address, session.gcs_port) if session else "the head"
         blocked = f"cannot reach GCS at {where}; if a firewall is between, open that port"
-        self._state.set_unready("gcs", "" if event.healthy else blocked)
+        self.unready = "" if event.healthy else blocked
         self._step = Step.SPAWNING if event.healthy else Step.IDLE
 
     def store_prepared(self, used: events.StoreUsed) -> None:
@@ -176,7 +183,7 @@ class RaySlot:
             self._step, self._store_folder = Step.SPAWNING, used.folder
 
     def _spawn(self) -> None:
-        state, supervisor, want = self._state, self._supervisor, self._want
+        turn, supervisor, want = self._turn, self._supervisor, self._want
         assert want
         supervisor.start(effects.Spawn(self.name, "ray"))
         stage = supervisor.stage(self.name)
@@ -185,12 +192,12 @@ class RaySlot:
             fault = supervisor.exit_fault(self.name, "ray start", "`ray start`")
             self._restart(replace(fault, text=fault.text + "".join(f": {x}" for x in fault.log_tail[-1:])))
         elif stage is Stage.RUNNING:
-            state.reached("waiting for the head")
+            turn.ask(Reached("waiting for the head"))
             supervisor.began(self.name)
-            session = want.session or f"{int(state.draw() * 2**32):08x}{int(state.now * 1000) % 2**32:08x}"
-            self.launch, self._started = RayLaunch(want.key, want.kind, session, {}, [], 0), state.now
+            session = want.session or f"{int(turn.draw() * 2**32):08x}{int(turn.now * 1000) % 2**32:08x}"
+            self.launch, self._started = RayLaunch(want.key, want.kind, session, {}, [], 0), turn.now
             self._step = Step.LAUNCHING
-            state.do(
+            turn.do(
                 effects.StartRay(self.name, want.kind, want.rank, want.gcs, self._store_folder, want.no_tasks)
             )
 
@@ -202,54 +209,54 @@ class RaySlot:
             return
         launch.ports, launch.port_claims, launch.oom_kills = event.ports, event.port_claims, event.oom_kills
         self._step = Step.RUNNING
-        self._state.do(effects.WatchRay(self.name, launch))
+        self._turn.do(effects.WatchRay(self.name, launch))
 
     def _cannot_start(self, cause: str) -> None:
-        self._restart(Fault(self._state.name, "ray start", f"Ray cannot start: {cause}"))
+        self._restart(Fault(self._turn.name, "ray start", f"Ray cannot start: {cause}"))
 
     # Running
 
     def _supervise(self, want: Want, launch: RayLaunch) -> None:
-        state = self._state
+        turn = self._turn
         if launch.drained:
             return
-        if launch.node_id and state.saved.assignment and state.saved.assignment.dead == launch.node_id:
+        if launch.node_id and turn.seen.link.assignment and turn.seen.link.assignment.dead == launch.node_id:
             self._declared_dead(launch)
         elif want.drain and not launch.draining:
             self._drain(want, launch)
-        if not launch.serves and self.healthy and state.passed(self._started + self._start_limit):
+        if not launch.serves and self.healthy and turn.waited_until(self._started + self._start_limit):
             self._ran_out_of_time(launch)
 
     def _ran_out_of_time(self, launch: RayLaunch) -> None:
-        state, limit = self._state, show_duration(self._start_limit)
+        turn, limit = self._turn, show_duration(self._start_limit)
         if launch.node_id:
             launch.serves = True
             text = f"the dashboard or its agent has not started within {limit}"
-            state.note(Fault(state.name, "dashboard", text, minor=True), "going on without it")
+            turn.note(Fault(turn.name, "dashboard", text, minor=True), "going on without it")
         else:
             self._start_limit = min(2 * self._start_limit, LONGEST_START_LIMIT)
             text = f"Ray did not become ready within {limit}"
-            self._found(Fault(state.name, "ray start", text, lag=state.now - self._started))
+            self._found(Fault(turn.name, "ray start", text, lag=turn.now - self._started))
 
     def _declared_dead(self, launch: RayLaunch) -> None:
-        state = self._state
-        self._dead_since = self._dead_since or state.now
-        cut_off = state.now < state.ignore_ray_faults_until
-        if launch.draining or cut_off or state.passed(self._dead_since + EXIT_WAIT):
-            unexplained = Fault(state.name, RAYLET, "Ray declared this node dead")
+        turn = self._turn
+        self._dead_since = self._dead_since or turn.now
+        cut_off = turn.now < turn.seen.link.cut_off_until
+        if launch.draining or cut_off or turn.waited_until(self._dead_since + EXIT_WAIT):
+            unexplained = Fault(turn.name, RAYLET, "Ray declared this node dead")
             self._found(self._froze(RAYLET) if RAYLET in self._frozen else unexplained)
 
     def reported(self, event: events.RayReported) -> None:
-        state, launch = self._state, self.launch
+        turn, launch = self._turn, self.launch
         if launch is None or not self.healthy:
             return
         launch.node_id, launch.serves = event.node_id or launch.node_id, event.serves or launch.serves
         # An exit that ends this Ray stays unseen, so that the next agent sees it if this one dies first.
         if all(exit.restarted for exit in event.exits):
             launch.exits_seen = event.exits_seen
-        if event.limits not in ("", state.ray_limits):
-            state.ray_limits = event.limits
-            state.say(f"{state.name}: {event.limits}", "warning")
+        if event.limits not in ("", self.limits):
+            self.limits = event.limits
+            turn.say(f"{turn.name}: {event.limits}", "warning")
         if launch.node_id:
             self.failed_starts = 0
         for exit in event.exits:
@@ -257,14 +264,14 @@ class RaySlot:
             if self._frozen.get(fault.process, 0) >= FROZEN_AFTER:
                 fault = replace(self._froze(fault.process), log=fault.log, log_tail=fault.log_tail)
             if exit.restarted:
-                state.note(fault, "starting it again")
-                state.count_restart(fault.process, restart_cause(fault))
+                turn.note(fault, "starting it again")
+                turn.ask(CountRestart(fault.process, restart_cause(fault)))
             else:
                 self._found(fault)
 
     def port_closed(self, event: events.RayPortClosed) -> None:
         if self.healthy and self._mended_in_place(event.fault.process):
-            self._state.do(effects.KillRayProcess(self.name, event.fault.process))
+            self._turn.do(effects.KillRayProcess(self.name, event.fault.process))
         else:
             self._found(event.fault)
 
@@ -272,13 +279,13 @@ class RaySlot:
         """For a roll call there is no time to be patient, so a stopped process counts at once."""
         if not self.healthy:
             return
-        self._state.probe_seconds |= exam.seconds
+        self.probe_seconds |= exam.seconds
         period = 0.0 if exam.asked else EXAM_PERIOD
         self._frozen = {name: self._frozen.get(name, 0.0) + period for name in exam.stopped + exam.silent}
         for name in sorted(self._frozen, key=lambda name: name != GCS):
             overdue = self._frozen[name] >= FROZEN_AFTER
             if overdue and self._mended_in_place(name):
-                self._state.do(effects.KillRayProcess(self.name, name))
+                self._turn.do(effects.KillRayProcess(self.name, name))
             elif overdue or (exam.asked and name in exam.stopped and name not in OPTIONAL):
                 self._found(self._froze(name))
         if exam.fault:
@@ -291,31 +298,31 @@ class RaySlot:
 
     def _froze(self, process: str) -> Fault:
         lag = self._frozen.pop(process) or EXAM_PERIOD
-        return Fault(
-            self._state.name, process, f"{spoken(process)} froze", minor=process in OPTIONAL, lag=lag
-        )
+        return Fault(self._turn.name, process, f"{spoken(process)} froze", minor=process in OPTIONAL, lag=lag)
 
     # Draining
 
     def _drain(self, want: Want, launch: RayLaunch) -> None:
-        state = self._state
+        turn = self._turn
         if not launch.node_id:
             if launch.kind == "worker":
                 self._step = Step.STOPPING
-        elif self._drain_at is not None and state.passed(self._drain_at):
+        elif self._drain_at is not None and turn.waited_until(self._drain_at):
             self._drain_at = None
-            gcs = want.gcs or (state.saved.address, launch.ports["--port"])
-            state.do(
-                effects.DrainRay(self.name, gcs, launch.node_id, state.wall + state.grace(state.killed_after))
+            gcs = want.gcs or (turn.seen.host.address, launch.ports["--port"])
+            turn.do(
+                effects.DrainRay(
+                    self.name, gcs, launch.node_id, turn.wall + turn.grace(turn.seen.host.killed_after)
+                )
             )
 
     def drain_answered(self, event: events.DrainAnswered) -> None:
         if self._drain_at is not None or self.launch is None:
             return
-        self._drain_at = self._state.now + RETRY
+        self._drain_at = self._turn.now + RETRY
         self.launch.draining = not event.error
         if event.error and event.error != self._drain_error:
-            self._state.say(f"{self._state.name} cannot drain yet: {event.error}", "warning")
+            self._turn.say(f"{self._turn.name} cannot drain yet: {event.error}", "warning")
         self._drain_error = event.error
 
     # Failing and stopping
@@ -333,13 +340,13 @@ class RaySlot:
             return
         gcs = self._want and self._want.gcs
         may_follow_from_gcs = fault.signal in _FOLLOW_ON_SIGNALS and not fault.lag
-        cut_off = self._state.now < self._state.ignore_ray_faults_until
+        cut_off = self._turn.now < self._turn.seen.link.cut_off_until
         if gcs and may_follow_from_gcs and cut_off:
             self._lost_gcs()
         else:
             self._step = Step.DIAGNOSING
             node_id = self.launch.node_id if self.launch else ""
-            self._state.do(effects.Diagnose(self.name, fault, gcs if may_follow_from_gcs else None, node_id))
+            self._turn.do(effects.Diagnose(self.name, fault, gcs if may_follow_from_gcs else None, node_id))
 
     def diagnosed(self, event: events.Diagnosed) -> None:
         if event.gcs_answers:
@@ -349,15 +356,15 @@ class RaySlot:
 
     def _lost_gcs(self) -> None:
         """No fault of this node's: the head knows the cause already, or is the cause."""
-        self._state.say(f"{self._state.name} lost touch with GCS, and starts Ray again")
-        self._state.count_restart(RAYLET, "cut off", whole_node=True)
+        self._turn.say(f"{self._turn.name} lost touch with GCS, and starts Ray again")
+        self._turn.ask(CountRestart(RAYLET, "cut off", whole_node=True))
         self._step = Step.STOPPING
 
     def _restart(self, fault: Fault) -> None:
-        state = self._state
+        turn = self._turn
         self.failed_starts += not (self.launch and self.launch.node_id)
-        if last := self._supervisor.failed(self.name, fault, state.config.node_restarts, is_ray=True):
-            state.fail(last, leave=state.config.mode == "serve")
+        if last := self._supervisor.failed(self.name, fault, turn.config.node_restarts, is_ray=True):
+            turn.ask(Fail(last, leave=turn.config.mode == "serve"))
         self._step = Step.STOPPING
 
     def _stop(self) -> None:
@@ -367,5 +374,5 @@ class RaySlot:
         if not self._supervisor.stop(self.name, gpus=bool(self.launch and self.launch.kind != "bare head")):
             return
         self.launch, self._warmed, self._frozen, self._dead_since, self._drain_at = None, False, {}, None, 0.0
-        self._flush = 0 if self._state.saved.outcome else self._state.flush_logs()
+        self._flush = 0 if self._turn.seen.shutdown.outcome else self._turn.flush_logs()
         self._step = Step.COPYING_LOGS

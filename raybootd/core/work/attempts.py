@@ -8,12 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.core.protocol.messages import Claim, Fault, Outcome
-from raybootd.core.protocol.silence import SELF_SUSPICION
+from raybootd.core.protocol.silence import LEASE, SELF_SUSPICION
 from raybootd.core.units import shell_code, show_duration, show_exit, signal_name
 from raybootd.errors import UNAVAILABLE
 
-# In silence timeouts: how long a head without a majority lets a command run that another could repeat.
-LEASE = 2
 # When the lease ends the command gets SIGTERM, and this much later SIGKILL.
 LEASE_GRACE = 5.0
 FENCE_MARGIN = 3.0
@@ -88,7 +86,7 @@ class Retry:
     reason: str
 
 
-Effect = RecordClaim | StartCommand | SignalCommand | Retry
+Move = RecordClaim | StartCommand | SignalCommand | Retry
 
 
 class Run(Struct):
@@ -128,8 +126,8 @@ class Run(Struct):
     def attempt(self) -> int:
         return self.claim.attempt if self.claim else -1
 
-    def step(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
-        effects: list[Effect] = []
+    def step(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
+        effects: list[Move] = []
         while True:
             before = self.phase
             match self.phase:
@@ -149,7 +147,7 @@ class Run(Struct):
             if effects or self.phase == before or self.phase == "roll call":
                 return effects
 
-    def _waiting(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+    def _waiting(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         if facts.stop_signal:
             return self._finish(_stopped_early(facts))
         if self.attempt >= policy.retries:
@@ -162,7 +160,7 @@ class Run(Struct):
             return self._finish(_lost(_shortage(facts, policy), facts.cause))
         return []
 
-    def _claiming(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+    def _claiming(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         if facts.stop_signal:
             return self._finish(_stopped_early(facts))
         if self._stored(facts) and facts.unconfirmed < policy.lease and facts.session:
@@ -172,7 +170,7 @@ class Run(Struct):
             return self._finish(_lost(f"{self.head} could not reach a majority of the voters", facts.cause))
         return []
 
-    def _running(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+    def _running(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         if facts.lease_expired or (facts.exit is None and self._lease_over(facts, policy)):
             reason = f"{self.head} lost the majority of the voters"
             # The keeper's SIGTERM may have come already. Whatever code the command then gives, it did not finish.
@@ -198,12 +196,12 @@ class Run(Struct):
             return self._abort(_shortage(facts, policy), signal.SIGTERM, now + policy.grace, retry=False)
         return []
 
-    def _abort(self, reason: str, number: int, deadline: float, retry: bool = True) -> list[Effect]:
+    def _abort(self, reason: str, number: int, deadline: float, retry: bool = True) -> list[Move]:
         self.phase, self.deadline, self.abort = "aborting", deadline, reason
         self.status = 0 if retry else UNAVAILABLE
         return [SignalCommand(number, reason)]
 
-    def _ending(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+    def _ending(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         # The grace belongs to the whole process group: a shell ends at once, while its children still save.
         if facts.exit is None or (facts.group_lives and self.deadline is not None):
             if self._expired(now) or (self.deadline and self._lease_over(facts, policy, LEASE_GRACE)):
@@ -217,7 +215,7 @@ class Run(Struct):
             return self._retry(str(facts.cause or self.abort))
         return self._finish(_lost(self.abort, facts.cause))
 
-    def _roll_call(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Effect]:
+    def _roll_call(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         """A command often fails before the lost node is noticed, so all answer before blame is given."""
         if not (facts.roll_answered or self._expired(now)):
             return []
@@ -228,11 +226,11 @@ class Run(Struct):
             return self._finish(_lost("Ray's head was lost", facts.cause))
         return self._finish(self._command_ended(self.status, facts.cause))
 
-    def _retry(self, reason: str) -> list[Effect]:
+    def _retry(self, reason: str) -> list[Move]:
         self.phase, self.deadline = "waiting", None
         return [Retry(reason)]
 
-    def _finish(self, outcome: Outcome) -> list[Effect]:
+    def _finish(self, outcome: Outcome) -> list[Move]:
         if self.claim is None:
             self.phase, self.outcome = "done", outcome
             return []

@@ -3,39 +3,41 @@
 from raybootd.core.protocol.demand import never_met
 from raybootd.core.protocol.effects import ReadDemand
 from raybootd.core.protocol.events import DemandRead
-from raybootd.core.protocol.messages import Session
-from raybootd.core.state import State
+from raybootd.core.turn import Turn
 
 PERIOD = 7.0
 # The answer lists every node, so a large cluster asks less often.
 NODES_A_SECOND = 60
 
 
-class Demand:
-    def __init__(self, state: State) -> None:
-        self._state = state
+class Unplaceable:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
         # The wait that cannot end, in words; empty if there is none.
-        self.hopeless = ""
+        self._hopeless = ""
         # None while Ray is being asked.
-        self._read_at: float | None = state.now + PERIOD
+        self._read_at: float | None = turn.now + PERIOD
         self._seen = ""
 
-    def decide(self, session: Session | None) -> None:
-        if session is None:
-            self.hopeless = self._seen = ""
-        elif self._read_at is not None and self._state.passed(self._read_at):
+    def view(self) -> str:
+        return self._hopeless
+
+    def decide(self) -> None:
+        if (session := self._turn.seen.ray.session) is None:
+            self._hopeless = self._seen = ""
+        elif self._read_at is not None and self._turn.waited_until(self._read_at):
             self._read_at = None
-            self._state.do(ReadDemand(session))
+            self._turn.do(ReadDemand(session))
 
     def read(self, read: DemandRead) -> None:
         """It must be seen twice, since a node may just be on its way."""
         if self._read_at is not None:
             return
-        state, before, self._seen = self._state, self._seen, never_met(read.requests, read.nodes)
+        turn, before, self._seen = self._turn, self._seen, never_met(read.requests, read.nodes)
         period = max(PERIOD, len(read.nodes) / NODES_A_SECOND)
-        self._read_at = state.now + (period / 2 if self._seen and not before else period)
-        if self._seen == before != self.hopeless or (self.hopeless and not self._seen):
-            self.hopeless = self._seen
-            if self.hopeless:
-                state.say(self.hopeless, "warning")
-                state.record("unplaceable", None, self.hopeless)
+        self._read_at = turn.now + (period / 2 if self._seen and not before else period)
+        if self._seen == before != self._hopeless or (self._hopeless and not self._seen):
+            self._hopeless = self._seen
+            if self._hopeless:
+                turn.say(self._hopeless, "warning")
+                turn.record("unplaceable", None, self._hopeless)

@@ -1,0 +1,129 @@
+"""The cluster as its head has it: the roster with its rendezvous and Ray's table, summed up for the other deciders."""
+
+from msgspec.structs import replace
+
+from raybootd.core.cluster import summary
+from raybootd.core.cluster.rendezvous import RETURN_LIMIT, Rendezvous
+from raybootd.core.cluster.table import Table
+from raybootd.core.protocol.asks import Announce, Conclude, SwapForSpare
+from raybootd.core.protocol.messages import ClusterState
+from raybootd.core.protocol.views import Ailing, ClusterView, InRay
+from raybootd.core.turn import Turn
+
+# How long a new head waits for all nodes before it chooses among them by their domains.
+GATHERING = 10.0
+
+
+class Cluster:
+    """Nothing outside this folder sees the roster."""
+
+    def __init__(self, turn: Turn, rendezvous: Rendezvous, formed: bool, inherits: bool) -> None:
+        """With `inherits`, Ray may hold nodes from before this agent."""
+        self._turn, self.rendezvous, self._roster = turn, rendezvous, rendezvous.roster
+        self._formed, self._began = formed, turn.now
+        self._roster.obey(turn.seen.election.record.decisions)
+        self.table = Table(turn, rendezvous, inherits)
+        self._view = ClusterView(progress=rendezvous.progress)
+
+    def view(self) -> ClusterView:
+        """The members are as the last `decide` found them."""
+        told = self.rendezvous
+        state = "stopping" if told.outcome or told.stop_signal else self._view.state
+        return replace(
+            self._view,
+            state=state,
+            outcome=told.outcome,
+            stop_signal=told.stop_signal,
+            killed_after=told.killed_after,
+        )
+
+    def kept(self) -> dict[str, object]:
+        return {"formed": self._formed, "ray": self._roster.compatibility.ray}
+
+    def conclude(self, ask: Conclude) -> None:
+        self.rendezvous.conclude(ask.outcome)
+
+    def swap_for_spare(self, ask: SwapForSpare) -> None:
+        if member := self._roster.find(ask.node):
+            self._roster.seats.swap_for_spare(member)
+
+    def decide(self) -> None:
+        """It looks at every member."""
+        turn, seen, roster = self._turn, self._turn.seen, self._roster
+        assert seen.election.leadership
+        if not seen.ray.head_ports:
+            roster.compatibility = turn.me.compatibility
+        elif seen.ray.head_ports["--port"] != seen.election.leadership.lead.gcs_port:
+            turn.ask(Announce(seen.ray.head_ports["--port"]))
+        self.table.follow(seen.ray.session)
+        roster.profile = seen.host.profile
+        roster.obey(seen.election.record.decisions)
+        roster.judge(seen.quarantines.ordered, seen.quarantines.spared)
+        if turn.config.mode == "serve":
+            turn.wake_at(roster.forget_departed(turn.now))
+        everyone_came = len(roster.members) >= len(turn.config.expected)
+        if roster.seats.gathering and (everyone_came or turn.waited_until(self._began + GATHERING)):
+            roster.seats.stop_gathering()
+        self._view = self._sum_up(everyone_came)
+
+    def _sum_up(self, everyone_came: bool) -> ClusterView:
+        turn, seen, roster, rendezvous = self._turn, self._turn.seen, self._roster, self.rendezvous
+        members, own = roster.members.values(), roster.members.get(roster.head_rank)
+        knows_everyone, count, roll = rendezvous.knows_everyone(), summary.progress(roster), seen.attempt.roll
+        answered = (
+            roll and knows_everyone and all(m.gone or m.report.roll == roll for m in members if m.seated)
+        )
+        return ClusterView(
+            state=self._state(),
+            count=count,
+            progress=count + seen.quarantines.remark + (f"; {self.table.error}" if self.table.error else ""),
+            members=len(members),
+            ready=len(roster.seats.ready),
+            own_ready=bool(own and own.ready),
+            own_removed=bool(own and roster.lasting_name(own) in roster.removed),
+            whole=roster.whole(),
+            hopeless=roster.hopeless(),
+            missing=tuple(roster.missing()) if turn.config.on_missing else (),
+            in_ray={
+                m.name: InRay(m.report.node_id, (m.report.address, m.report.port))
+                for m in members
+                if m.report.node_id and not m.gone
+            },
+            ailing={
+                m.name: Ailing(
+                    m.rank, m.report.suspicion, m.report.quarantine, m.seated, bool(m.report.node_id)
+                )
+                for m in members
+                if m.report.suspicion or m.report.quarantine
+            },
+            knows_everyone=knows_everyone,
+            everyone_came=everyone_came,
+            settled=knows_everyone and (everyone_came or turn.waited_until(self._began + RETURN_LIMIT)),
+            roll=roll if answered else 0,
+            one_secret=self._has_one_secret(knows_everyone),
+            everyone_left=bool(rendezvous.outcome)
+            and knows_everyone
+            and all(m.gone or m.refusal or m is own for m in members),
+        )
+
+    def _state(self) -> ClusterState:
+        if self.has_ready(self._roster.needed):
+            self._formed = True
+            return "ready"
+        return "degraded" if self._formed else "forming"
+
+    def has_ready(self, nodes: int) -> bool:
+        roster, ray = self._roster, self._turn.seen.ray
+        own = roster.members.get(roster.head_rank)
+        head_up = ray.session and ray.head_node_id and not ray.dashboard_starting
+        own_settled = own and (own.ready or not own.seated or own.drain or own.report.unready)
+        return len(roster.seats.ready) >= nodes and bool(head_up and own_settled)
+
+    def _has_one_secret(self, knows_everyone: bool) -> bool:
+        """Worked out only while some node has two, and once the members have found their way back."""
+        if not self.rendezvous.have_former_secret:
+            return False
+        living = [member.report for member in self._roster.members.values() if not member.gone]
+        ours = self._turn.seen.host.profile.get("secret")
+        all_back = self._turn.waited_until(self._began + RETURN_LIMIT) and knows_everyone
+        return all_back and all(report.profile.get("secret") == ours for report in living)

@@ -1,0 +1,51 @@
+"""This node's own faults: journalled, counted, and kept until the head has heard of them."""
+
+from raybootd.core.protocol import asks
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.events import Noticed
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.views import FaultsView
+from raybootd.core.turn import Turn
+
+KEPT_FAULTS = 8
+
+
+class FaultLog:
+    def __init__(self, turn: Turn, unreported: list[tuple[Fault, float]], restarts: dict[str, int]) -> None:
+        self._turn, self._unreported, self._restarts = turn, tuple(unreported), restarts
+        self._last_said = ""
+        self._whole = False
+
+    def view(self) -> FaultsView:
+        return FaultsView(unreported=self._unreported, last_said=self._last_said, restarts=self._restarts)
+
+    def kept(self) -> dict[str, object]:
+        return {"unreported": list(self._unreported), "restarts": self._restarts}
+
+    def noticed(self, event: Noticed) -> None:
+        self._turn.note(event.fault, event.consequence)
+        if event.restart_cause:
+            self.count_restart(asks.CountRestart(event.fault.process, event.restart_cause))
+
+    def journal_fault(self, ask: asks.JournalFault) -> None:
+        self._whole = False
+        if ask.entry.shown:
+            self._last_said = str(ask.entry.fault)
+        self._turn.do(ask.entry)
+
+    def journal_whole(self, ask: asks.JournalWhole) -> bool:
+        if not self._whole:
+            self._whole = True
+            self._turn.do(Say("all is well", kind="whole", shown=False))
+        return False
+
+    def tell_head(self, ask: asks.TellHead) -> None:
+        if sum(other.minor == ask.fault.minor for other, _ in self._unreported) < KEPT_FAULTS:
+            self._unreported += ((ask.fault, ask.noticed),)
+
+    def head_heard(self, ask: asks.HeadHeard) -> None:
+        self._unreported = self._unreported[1:]
+
+    def count_restart(self, ask: asks.CountRestart) -> None:
+        key = f"{'node' if ask.whole_node else 'part'}|{ask.process}|{ask.cause}"
+        self._restarts = self._restarts | {key: self._restarts.get(key, 0) + 1}

@@ -1,0 +1,53 @@
+"""What start-up and the keeper have told of this node. It decides nothing."""
+
+from msgspec.structs import replace
+
+from raybootd.core.protocol import events
+from raybootd.core.protocol.asks import Fail
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.views import HostView
+from raybootd.core.turn import Turn
+
+
+class Host:
+    def __init__(self, turn: Turn, address: str, topology: tuple[str, str] | None) -> None:
+        self._turn = turn
+        self._view = HostView(address=address, topology=topology, profile=turn.config.profile)
+
+    def view(self) -> HostView:
+        return self._view
+
+    def kept(self) -> dict[str, object]:
+        return {"address": self._view.address, "topology": self._view.topology}
+
+    def _learn(self, **facts: object) -> None:
+        self._view = replace(self._view, **facts)
+
+    def waiting(self, event: events.Waiting) -> None:
+        self._learn(waiting=event.text)
+
+    def connected(self, event: events.Connected) -> None:
+        topology = self._view.topology or event.topology
+        self._learn(connected=True, waiting="", topology=topology, rdma_ports=event.rdma_ports)
+
+    def secret_loaded(self, event: events.SecretLoaded) -> None:
+        self._learn(profile=self._view.profile | {"secret": event.digest}, has_former_secret=event.has_former)
+
+    def address_chosen(self, event: events.AddressChosen) -> None:
+        self._learn(address=event.address)
+        self._turn.do(Say(f"the address is {event.address}: {event.reason}", shown=False))
+
+    def rank_confirmed(self, event: events.RankConfirmed) -> None:
+        self._learn(rank_confirmed=True, waiting="")
+
+    def checked(self, event: events.HostChecked) -> None:
+        self._learn(checked=True)
+        if event.fault:
+            self._turn.ask(Fail(self._turn.note(event.fault), leave=True))
+
+    def keeper_told(self, event: events.ChildrenChanged) -> None:
+        killed_after = self._turn.config.kill_wait if event.kill_follows else None
+        self._learn(stop_signal=event.stop_signal, killed_after=killed_after)
+
+    def logs_flushed(self, event: events.LogsFlushed) -> None:
+        self._learn(logs_flushed=max(self._view.logs_flushed, event.number))

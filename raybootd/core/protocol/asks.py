@@ -1,0 +1,152 @@
+"""What one decider may ask of another. Each heading names the decider that gets them, and that alone acts on them."""
+
+from msgspec import Struct
+
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.messages import Claim, Decisions, Fault, Join, Outcome, Report
+
+
+class Ask(Struct, frozen=True):
+    """It never leaves the core."""
+
+
+# incidents/fault_log.py
+
+
+class JournalFault(Ask, frozen=True):
+    entry: Say
+
+
+class JournalWhole(Ask, frozen=True):
+    """All is well. That is journalled once after each trouble, however often it is asked."""
+
+
+class TellHead(Ask, frozen=True):
+    fault: Fault
+    noticed: float
+
+
+class HeadHeard(Ask, frozen=True):
+    """The head has the first of the faults that waited for it."""
+
+
+class CountRestart(Ask, frozen=True):
+    process: str
+    cause: str
+    whole_node: bool = False
+
+
+# member/readiness.py
+
+
+class Reached(Ask, frozen=True):
+    """A phase of bring-up has ended."""
+
+    phase: str
+
+
+# member/shutdown.py
+
+
+class End(Ask, frozen=True):
+    """The cluster is over for this node. Only the first outcome counts."""
+
+    outcome: Outcome
+
+
+class Fail(Ask, frozen=True):
+    """This node will run no Ray again. With `leave` it exits; else it stays to learn the outcome."""
+
+    fault: Fault
+    leave: bool
+
+
+class Stop(Ask, frozen=True):
+    """`raybootd stop` came while there was no head."""
+
+    tell_peers: bool = False
+
+
+# election/voter.py
+
+
+class Resign(Ask, frozen=True):
+    reason: str
+    favourite: int | None = None
+    # A head of this epoch has used the store, so this voter may stand again at once, above it.
+    superseded_by: int = 0
+
+
+class RecordClaim(Ask, frozen=True):
+    claim: Claim
+
+
+class RecordDecisions(Ask, frozen=True):
+    decisions: Decisions
+
+
+class Announce(Ask, frozen=True):
+    """Tell the voters where GCS listens."""
+
+    gcs_port: int
+
+
+# election/succession.py
+
+
+class StepAside(Ask, frozen=True):
+    """Stop the head's Ray, and then resign."""
+
+    reason: str
+    favourite: int | None = None
+
+
+# cluster/cluster.py
+
+
+class Conclude(Ask, frozen=True):
+    """Tell every member that the cluster is over."""
+
+    outcome: Outcome
+
+
+class SwapForSpare(Ask, frozen=True):
+    node: str
+
+
+# health/quarantines.py
+
+
+class Strike(Ask, frozen=True):
+    """An attempt has failed for this fault."""
+
+    cause: Fault
+
+
+# incidents/history.py
+
+
+class MemberReported(Ask, frozen=True):
+    name: str
+    rank: int
+    before: Report | None
+    join: Join
+
+
+class MemberFault(Ask, frozen=True):
+    fault: Fault
+    # A member says it of another host: the last head, which each voter reports.
+    hearsay: bool = False
+
+
+class Interrupted(Ask, frozen=True):
+    """An event that stops the cluster's work, and has done so for `seconds_ago` already."""
+
+    kind: str
+    node: str | None
+    message: str
+    seconds_ago: float = 0.0
+
+
+class AttemptBegan(Ask, frozen=True):
+    """No fault from before can be why it fails."""

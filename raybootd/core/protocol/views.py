@@ -1,0 +1,297 @@
+"""What each decider shows the others. A view is frozen, and only the file that its docstring names can make it."""
+
+import enum
+import math
+
+from msgspec import Struct
+
+from raybootd.core.protocol.effects import Endpoint
+from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.messages import (
+    Assignment,
+    Claim,
+    ClusterState,
+    Fault,
+    Leader,
+    Outcome,
+    Phase,
+    Session,
+    VoterRecord,
+)
+from raybootd.core.protocol.stored import Leadership
+
+
+class View(Struct, frozen=True, kw_only=True):
+    """Its defaults hold until its decider exists."""
+
+
+class HostView(View, frozen=True, kw_only=True):
+    """member/host.py: what start-up and the keeper have told of this node."""
+
+    address: str = ""
+    # Its NVLink domain and its switch; None until they have been looked up.
+    topology: tuple[str, str] | None = None
+    rdma_ports: str = ""
+    profile: dict[str, str] = {}
+    has_former_secret: bool = False
+    # What start-up waits for.
+    waiting: str = ""
+    connected: bool = False
+    rank_confirmed: bool = False
+    checked: bool = False
+    # The keeper's stop signal, and the seconds after which a launcher's SIGKILL follows it.
+    stop_signal: int = 0
+    killed_after: float | None = None
+    logs_flushed: int = 0
+
+
+class FaultsView(View, frozen=True, kw_only=True):
+    """incidents/fault_log.py"""
+
+    # Those that the head has not heard of yet, with when each was noticed.
+    unreported: tuple[tuple[Fault, float], ...] = ()
+    last_said: str = ""
+    restarts: dict[str, int] = {}
+
+
+class LinkView(View, frozen=True, kw_only=True):
+    """member/link.py"""
+
+    assignment: Assignment | None = None
+    # A poll on the head is open, or has just been answered.
+    in_touch: bool = False
+    # That is so, or was so lately that the head's agent may only be restarting.
+    head_may_answer: bool = False
+    said_goodbye: bool = False
+    # The head's progress line, or what this node waits for without a head.
+    progress: str = ""
+    # The life of a head that has said that it is a voter no longer.
+    retired_head: str = ""
+    # Until then, trouble with Ray is put down to this node's having been cut off.
+    cut_off_until: float = 0.0
+
+
+class Stage(enum.IntEnum):
+    """How far a node is on its way out. Some stages are skipped."""
+
+    STAYING = enum.auto()
+    PASSING_STOP_ON = enum.auto()
+    HANDING_OVER_FIRST = enum.auto()
+    DRAINING = enum.auto()
+    DRAINING_WITHOUT_HEAD = enum.auto()
+    HANDING_OVER = enum.auto()
+    KEEPING_GCS = enum.auto()
+    STOPPING_RAY = enum.auto()
+    COPYING_OUTPUT = enum.auto()
+    SAYING_GOODBYE = enum.auto()
+    STOPPING_SIDECARS = enum.auto()
+    COPYING_LOGS = enum.auto()
+    TELLING_OUTCOME = enum.auto()
+    GONE = enum.auto()
+
+
+class ShutdownView(View, frozen=True, kw_only=True):
+    """member/shutdown.py"""
+
+    stage: Stage = Stage.STAYING
+    # It leaves a standing cluster in order, and so drains first.
+    drains: bool = False
+    # How the cluster has ended, once this node knows.
+    outcome: Outcome | None = None
+    # Why this node will run no Ray again.
+    failure: str = ""
+    stop_ordered: bool = False
+
+
+class HealthView(View, frozen=True, kw_only=True):
+    """health/own.py"""
+
+    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
+    suspicion: Quarantine | None = None
+    quarantine: Quarantine | None = None
+    unready: str = ""
+    # The number of the last `LookAgain` that was answered.
+    looked: int = 0
+
+    @property
+    def unfit(self) -> bool:
+        """It is quarantined, or about to be."""
+        return bool(self.quarantine or self.unready)
+
+
+class ElectionView(View, frozen=True, kw_only=True):
+    """election/voter.py"""
+
+    votes: bool = False
+    leadership: Leadership | None = None
+    # The head that this voter believes to be alive, and whether that has missed a beat.
+    head: Leader | None = None
+    suspects_head: bool = False
+    record: VoterRecord = VoterRecord()
+    # Why this voter takes no part in elections, and why it could not use the head store.
+    cannot_vote: str = ""
+    store_problem: str = ""
+    # The other voters that answer and could be head.
+    successors: tuple[int, ...] = ()
+    # The rest is only true of a head. Its claim and its decisions count once a majority has them on disk.
+    failover_possible: bool = False
+    confirmed_claim: Claim | None = None
+    decisions_are_safe: bool = True
+    # When it sent the last beat that a majority confirmed; and how long ago that is, counted in beats.
+    confirmed_at: float = -math.inf
+    unconfirmed: float = 0.0
+
+
+class ServicesView(View, frozen=True, kw_only=True):
+    """processes/services.py"""
+
+    # Which of "all", "head" and "worker" have had their set-up.
+    set_up: frozenset[str] = frozenset()
+    unready: str = ""
+    stopped: bool = True
+
+
+class Raylet(Struct, frozen=True):
+    phase: Phase = "waiting"
+    node_id: str = ""
+    raylet_port: int = 0
+    metrics_port: int = 0
+
+
+class RayView(View, frozen=True, kw_only=True):
+    """ray/desired.py"""
+
+    own: Raylet = Raylet()
+    # No dashboard or dashboard agent of that Ray is still starting.
+    own_serves: bool = True
+    unready: str = ""
+    # Features that this Ray rules out.
+    limits: str = ""
+    stopped: bool = True
+    # The last roll call that this node has answered.
+    roll: int = 0
+    # On the head: its tables once others can use them, and its Ray's ports, raylet and state.
+    session: Session | None = None
+    head_ports: dict[str, int] = {}
+    head_node_id: str = ""
+    head_stopped: bool = True
+    # Under `serve`.
+    dashboard_starting: bool = False
+
+
+class InRay(Struct, frozen=True):
+    """A member that has a raylet."""
+
+    node_id: str
+    agent: Endpoint
+
+
+class Ailing(Struct, frozen=True):
+    """A member that has a hardware finding, or is out for one."""
+
+    rank: int
+    suspicion: Quarantine | None
+    quarantine: Quarantine | None
+    seated: bool
+    in_ray: bool
+
+
+class ClusterView(View, frozen=True, kw_only=True):
+    """cluster/cluster.py. Members are known by their names."""
+
+    state: ClusterState = "forming"
+    # `14/16 nodes; waiting for gpu[03,07]`, and the same with all that else is to be said.
+    count: str = ""
+    progress: str = ""
+    members: int = 0
+    ready: int = 0
+    own_ready: bool = False
+    own_removed: bool = False
+    # Every node that is needed is ready; or so many are given up that they never can be.
+    whole: bool = False
+    hopeless: bool = False
+    missing: tuple[str, ...] = ()
+    in_ray: dict[str, InRay] = {}
+    ailing: dict[str, Ailing] = {}
+    # The members have found their way back to a new agent; and every peer has come, or has had its time to.
+    knows_everyone: bool = False
+    everyone_came: bool = False
+    settled: bool = False
+    # The last roll call that all nodes in use have answered.
+    roll: int = 0
+    stop_signal: int = 0
+    killed_after: float | None = None
+    outcome: Outcome | None = None
+    everyone_left: bool = False
+    # Some node still accepts an earlier secret, and all have the present one.
+    one_secret: bool = False
+
+
+class QuarantinesView(View, frozen=True, kw_only=True):
+    """health/quarantines.py"""
+
+    # Orders that have not been obeyed yet, and the kind of finding for which a node is spared, by name.
+    ordered: dict[str, Quarantine] = {}
+    spared: dict[str, str] = {}
+    remark: str = ""
+    # Of a node that was spared and is in use. It can fail one attempt after another, with no new finding.
+    standing_fault: Fault | None = None
+
+
+class BlameView(View, frozen=True, kw_only=True):
+    """incidents/history.py"""
+
+    # The first fault of the latest incident, and when the cluster was whole again.
+    fault: Fault | None = None
+    healed: float | None = None
+    # That fault, if it may explain a failure of the command now.
+    cause: Fault | None = None
+
+
+class AttemptView(View, frozen=True, kw_only=True):
+    """work/command.py. Under `serve` the defaults hold."""
+
+    run: str = ""
+    # The command has run, here or under an earlier head.
+    begun: bool = False
+    # No other head could carry the run on.
+    final: bool = False
+    roll: int = 0
+    running: bool = True
+    # Another head could take the run over now.
+    can_move: bool = True
+    # What was said of an attempt in which nothing moves.
+    stall: Fault | None = None
+
+
+class SuccessionView(View, frozen=True, kw_only=True):
+    """election/succession.py"""
+
+    # This head would make way, and another voter could follow it.
+    wants_to_move: bool = False
+    # Its Ray must go, and then it resigns.
+    steps_aside: bool = False
+
+
+class Views(Struct, kw_only=True):
+    """The latest view of each decider. Only `node.py` and `head.py` put one here."""
+
+    link: LinkView
+    election: ElectionView
+    host: HostView = HostView()
+    faults: FaultsView = FaultsView()
+    shutdown: ShutdownView = ShutdownView()
+    health: HealthView = HealthView()
+    services: ServicesView = ServicesView()
+    ray: RayView = RayView()
+    # member/readiness.py: seconds spent in each phase of the first bring-up.
+    bring_up: dict[str, float] = {}
+    # The rest are the head's, and have their defaults on any other node.
+    is_head: bool = False
+    cluster: ClusterView = ClusterView()
+    quarantines: QuarantinesView = QuarantinesView()
+    blame: BlameView = BlameView()
+    attempt: AttemptView = AttemptView()
+    # work/unplaceable.py: a wait for resources that cannot end, in words.
+    unplaceable: str = ""
+    succession: SuccessionView = SuccessionView()

@@ -1,0 +1,100 @@
+"""What a decider is given for one step: the time, the others' views, and a place for what it decides."""
+
+import math
+import zlib
+
+from msgspec.structs import replace
+
+from raybootd.core.protocol.asks import Ask, JournalFault, TellHead
+from raybootd.core.protocol.effects import CallHook, Effect, FlushLogs, Level, Record, Say
+from raybootd.core.protocol.identity import Config, Identity
+from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.views import Views
+
+# Before a launcher's SIGKILL, this long is kept for telling the outcome and copying the logs.
+TIME_TO_LEAVE = 5.0
+
+
+class Turn:
+    """Only the node sets the time and the views, and takes the output."""
+
+    def __init__(self, me: Identity, config: Config, seen: Views, now: float) -> None:
+        self.me, self.config, self.seen = me, config, seen
+        self.now, self.wall = now, 0.0
+        self.output: list[Effect | Ask] = []
+        self.next_wake = math.inf
+        self._last_fault_time = 0.0
+        self._numbers = self._draws = 0
+
+    @property
+    def name(self) -> str:
+        assignment = self.seen.link.assignment
+        return assignment.name if assignment else self.me.hostname
+
+    # Time
+
+    def wake_at(self, time: float) -> None:
+        if self.now < time < self.next_wake:
+            self.next_wake = time
+
+    def waited_until(self, time: float) -> bool:
+        """True once that time has come. Until then, each call has the core woken for it."""
+        self.wake_at(time)
+        return self.now >= time
+
+    def grace(self, killed_after: float | None) -> float:
+        """`--grace`, or as much of it as the launcher allows."""
+        if killed_after is None:
+            return self.config.grace
+        return min(self.config.grace, max(killed_after - TIME_TO_LEAVE, 0.3 * killed_after))
+
+    def draw(self) -> float:
+        """A number from 0 to 1 that differs between nodes and between calls, and is the same in a replay."""
+        self._draws += 1
+        return zlib.crc32(f"{self._draws} {self.me.incarnation} {self._draws}".encode()) / 2**32
+
+    def number(self) -> int:
+        """Higher at each call, for an effect whose answer must be told from earlier ones."""
+        self._numbers += 1
+        return self._numbers
+
+    def stamped(self, fault: Fault) -> Fault:
+        """The head tells a node's faults apart by their times, so no two get the same."""
+        self._last_fault_time = max(self.wall, self._last_fault_time + 1e-5)
+        return replace(fault, time=self._last_fault_time)
+
+    # Output
+
+    def do(self, effect: Effect) -> None:
+        self.output.append(effect)
+
+    def ask(self, ask: Ask) -> None:
+        """The node hands it to the decider concerned, once the one that asks has finished."""
+        self.output.append(ask)
+
+    def say(self, message: str, level: Level = "info") -> None:
+        self.do(Say(message, level))
+
+    def record(
+        self, kind: str, node: str | None, message: str, seconds_ago: float | None = None, user: str = ""
+    ) -> None:
+        self.do(record := Record(kind, node, message, seconds_ago, user))
+        if self.config.on_event:
+            self.do(CallHook(record))
+
+    def flush_logs(self) -> int:
+        """The logs are copied once the host's `logs_flushed` has reached the number that this returns."""
+        self.do(flush := FlushLogs(self.number()))
+        return flush.number
+
+    def say_fault(self, fault: Fault, consequence: str = "") -> Fault:
+        fault = self.stamped(fault)
+        message = f"{fault}; {consequence}" if consequence else str(fault)
+        self.ask(JournalFault(Say(message, "warning" if fault.minor else "error", "fault", fault=fault)))
+        return fault
+
+    def note(self, fault: Fault, consequence: str = "") -> Fault:
+        """Journal a fault, and queue it for the head."""
+        fault = self.say_fault(fault, consequence)
+        self.ask(TellHead(fault, self.now))
+        return fault
