@@ -104,6 +104,26 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+class FailuresAtOnce:
+    """A run that is stopped before its summary has still named what failed. Under xdist, the controller does that."""
+
+    def __init__(self, config):
+        self._config = config
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report):
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        if report.failed and terminal:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            cause = (crash.message if crash else str(report.longrepr)).strip().partition("\n")[0]
+            terminal.write(f"\nFAILED in {report.when}: {report.nodeid}: {cause}\n", flush=True, red=True)
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(FailuresAtOnce(config))
+
+
 @pytest.fixture
 def fake_gpus():
     """`fake_gpus(net, 8)` gives the variables under which a test host sees that many GPUs, through a stand-in for NVML."""
