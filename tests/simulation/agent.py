@@ -1,6 +1,7 @@
 """One agent: the product's core and loop, with each of its parts played by a few lines here."""
 
 import itertools
+import math
 
 import msgspec
 
@@ -12,6 +13,7 @@ from raybootd.core.protocol.messages import (
     Compatibility,
     Fault,
     Find,
+    JoinReply,
     Order,
     Sighting,
     VoterRecord,
@@ -44,31 +46,30 @@ class Agent:
         me = Identity(
             host.name, keeper.incarnation, keeper.started, self.rank, AGENT_PORT, compatibility, first, relay
         )
-        self.saved = msgspec.convert(keeper.memory, Saved)
-        self.node = Node(me, config, self.saved, self.world.now)
-        self.loop = Loop(self.node, self)
+        self.loop = Loop(Node(me, config, msgspec.convert(keeper.memory, Saved), self.world.now), self)
         self.alive = True
         # While the agent is frozen: all that it will do once it runs again.
-        self.backlog = None
+        self.backlog, self.frozen_since, self.running_since = None, math.inf, self.world.now
         self.numbers, self.serving, self.calls = itertools.count(1), {}, {}
-        self.relay_target = None
+        self.relay_target = self.early_poll = None
         self._alarm = self._store_use = None
         self._votes_sent, self._watching = {}, {}
 
     def start(self, predecessors_fault):
         host, config, post = self.host, self.config, self.loop.post
+        saved = msgspec.convert(self.keeper.memory, Saved)
         post(events.ChildrenChanged(dict(self.keeper.children), self.keeper.stop_signal))
         if predecessors_fault:
             post(events.Noticed(Fault(host.name, "agent", f"the agent {predecessors_fault}", minor=True)))
         record = None
         if self.rank is not None and self.rank < config.voters:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
-            record = host.vote[1] if usable else self.saved.vote or VoterRecord()
-        quarantine = None if self.saved.topology else host.quarantine
+            record = host.vote[1] if usable else saved.vote or VoterRecord()
+        quarantine = None if saved.topology else host.quarantine
         post(events.Connected(record, quarantine, host.topology, host.rdma_ports))
         self.look()
         post(events.HostChecked())
-        if not self.saved.address:
+        if not saved.address:
             post(events.AddressChosen(host.name, "simulated"))
         if record:
             post(events.RankConfirmed())
@@ -95,9 +96,10 @@ class Agent:
         self.world.after(delay, self.run, self.loop.post, event)
 
     def thaw(self):
-        backlog, self.backlog = self.backlog, None
+        backlog, self.backlog, self.running_since = self.backlog, None, self.world.now
         for action, arguments in backlog:
             self.run(action, *arguments)
+        self.frozen_since = math.inf
 
     # The loop's surroundings
 
@@ -119,6 +121,8 @@ class Agent:
         before, self.keeper.memory[name] = self.keeper.memory.get(name), value
         if name == "term":
             self.world.invariants.leadership_changed(self.host, before, value)
+        elif name == "quarantine" and value and not self.host.quarantine:
+            self.world.invariants.quarantined(self.host, value)
 
     def carry_out(self, effect):
         if self.alive:
@@ -131,9 +135,24 @@ class Agent:
             self.world.tell(
                 self.host.name, said.message if said.kind == "note" else f"({said.kind}) {said.message}"
             )
-        self.world.invariants.said(self.host, said)
+        if said.kind == "verdict":
+            self.world.verdicts.append(said.fault)
+            self.world.invariants.verdict_given(said.fault)
+
+    def requested(self, call):
+        request = events.Request(call.number, call.route, call.message)
+        if call.route == "join" or (call.route == "vote" and call.message.lead):
+            self.world.evidence.heard(self.host, call.caller.host)
+        self.world.invariants.asked(self, request)
+        self.loop.post(request)
+
+    def hung_up(self, call):
+        if call.route == "join":
+            self.world.evidence.poll_broke(self.host, call.caller.host)
+        self.loop.post(events.RequestOver(call.number, caller_gone=True))
 
     def reply(self, reply):
+        self.world.invariants.answered(self, reply)
         if type(reply.answer) is VoterReply:
             self.world.invariants.voter_answered(self.host, reply.answer)
         if call := self.serving.pop(reply.request, None):
@@ -170,10 +189,15 @@ class Agent:
         def write():
             if host.disk == "stalled":
                 host.stalled_writes.append(write)
+                host.failed(
+                    "disk", "its disk has failed", lambda: write in host.stalled_writes or not host.agent_runs
+                )
             elif self.alive and host.disk == "failing":
+                host.failed("disk", "its disk has failed", lambda: not host.agent_runs)
                 self.post(events.VoteStored("No space left on device"))
             elif self.alive:
                 host.vote = self.keeper.incarnation, effect.record
+                self.world.invariants.vote_stored(host, effect.record)
                 self.post(events.VoteStored())
 
         self.world.after(0.003, write)
@@ -191,6 +215,10 @@ class Agent:
 
         def done(reply):
             if type(reply) is VoterReply and self.world.now - now < VOTE_TIMEOUT:
+                if request.lead:
+                    self.world.evidence.heard(self.host, self.world.hosts[self.listed[effect.rank]])
+                if request.lead and reply.agreed:
+                    self.world.evidence.beat_confirmed(self.host, effect.rank, now)
                 self.loop.post(events.VoterReplied(request, reply))
 
         self._votes_sent[key] = now
@@ -206,13 +234,21 @@ class Agent:
     # The member
 
     def poll_head(self, effect):
-        self._call(
-            "poll",
-            _number(effect.head.address),
-            "join",
-            effect.join,
-            lambda result: self.post(events.PollEnded(effect, result)),
-        )
+        rank = _number(effect.head.address)
+
+        def done(result):
+            assigned = isinstance(result, JoinReply) and result.assignment
+            own = self.keeper.processes.get("ray")
+            if assigned and own and own.written_off and assigned.dead == own.node_id:
+                self.host.failed(RAYLET, "its raylet was marked dead", lambda: own.alive)
+            if assigned:
+                self.world.evidence.heard(self.host, self.world.hosts[rank])
+            self.world.invariants.polled(self.host, self.world.hosts[rank] if assigned else None)
+            self.post(events.PollEnded(effect, result))
+
+        self._call("poll", rank, "join", effect.join, done)
+        if not effect.join.report.node_id:
+            self.early_poll = self.calls["poll"]
 
     def find_head(self, effect):
         key = "find", effect.rank
@@ -235,7 +271,17 @@ class Agent:
         gcs = self.network.probe(self.host, there, effect.head.gcs_port)
         if gcs is Probe.ACCEPTS_BUT_NO_REPLY and not self.world.ray.gcs[there.rank].frozen:
             gcs = Probe.ANSWERED
-        self.later(PROBE_PERIOD, events.HeadProbed(effect, agent, gcs))
+        self.world.after(
+            PROBE_PERIOD, self.run, self._head_probed, there, events.HeadProbed(effect, agent, gcs)
+        )
+
+    def _head_probed(self, head, probed):
+        if probed.gcs is Probe.ANSWERED:
+            self.world.evidence.heard(self.host, head)
+        elif probed.agent is not Probe.NOT_SENT:
+            self.world.evidence.probe_failed(self.host, head)
+            self.world.invariants.head_probed(self.host, head)
+        self.loop.post(probed)
 
     def ask_witnesses(self, effect):
         self._call_all(
@@ -264,16 +310,37 @@ class Agent:
             rank: tuple(probe(self.host, hosts[_number(address)], port) for port in ports)
             for rank, (address, *ports) in effect.members.items()
         }
-        self.later(PROBE_PERIOD, events.MembersProbed(effect, results))
+        self.world.after(PROBE_PERIOD, self.run, self._members_probed, events.MembersProbed(effect, results))
+
+    def _members_probed(self, probed):
+        for rank, results in probed.results.items():
+            host = self.world.hosts[_number(probed.asked.members[rank][0])]
+            if results[1] is Probe.REFUSED:
+                host.failed(RAYLET, "its raylet was found gone")
+            if Probe.ACCEPTS_BUT_NO_REPLY in results:
+                self.world.evidence.heard(self.host, host)
+            elif Probe.NOT_SENT not in results:
+                self.world.evidence.probe_failed(self.host, host)
+                self.world.invariants.member_probed(self.host, host)
+        self.loop.post(probed)
 
     def reach_raylet(self, effect):
-        result = self.network.probe(self.host, self.world.hosts[_number(effect.raylet[0])], effect.raylet[1])
+        there = self.world.hosts[_number(effect.raylet[0])]
+        result = self.network.probe(self.host, there, effect.raylet[1])
         seconds = {Probe.ACCEPTS_BUT_NO_REPLY: 0.002, Probe.SILENT: 2.0}.get(result, PROBE_PERIOD)
-        self.later(seconds, events.RayletReached(effect, result))
+        self.world.after(seconds, self.run, self._raylet_reached, there, events.RayletReached(effect, result))
+
+    def _raylet_reached(self, host, reached):
+        if reached.result in (Probe.SILENT, Probe.REFUSED):
+            self.world.invariants.raylet_unreached(host, reached.asked.node_id)
+        self.loop.post(reached)
 
     def sync_table(self, effect):
         ray = self.world.ray
         if self.host.out_of_descriptors or not (gcs := ray.reach(self.host, (self.host.name, GCS_PORT))):
+            if self.host.out_of_descriptors:
+                due = self.world.now + 1.0
+                self.host.failed(GCS, "it has no descriptors", lambda: self.world.now < due or self.backlog)
             self.later(1.0, events.TableSynced(effect, error="UNAVAILABLE"))
             return
         nodes = tuple(raylet.as_listed() for raylet in gcs.table.values()) if effect.list_nodes else None
@@ -317,6 +384,7 @@ class Agent:
 
     def start_ray(self, effect):
         if self.host.disk == "failing":
+            self.host.failed("ray start", "its disk has failed", lambda: not self.host.agent_runs)
             self.later(0.01, events.RayLaunched(effect.name, error="No space left on device"))
             return
         starter = self.keeper.processes[effect.name]
@@ -348,8 +416,7 @@ class Agent:
 
     def _keep_examining(self, starter):
         if starter.alive:
-            if (exam := self._exam(starter)).stopped or self.node.rays.slots[starter.name].ailing:
-                self.post(exam)
+            self.post(self._exam(starter))
             self.world.after(EXAM_PERIOD, self.run, self._keep_examining, starter)
 
     @staticmethod

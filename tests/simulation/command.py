@@ -10,6 +10,9 @@ class Command:
         self.status = None
         # It has done all of its work; or it has failed because that host's raylet went.
         self.finished, self.failed_for = False, None
+        self.began = self.world.now
+        # It has had a signal, and an operator had asked for that.
+        self.signalled = self.asked_to_stop = False
         self.raylets = self.world.ray.raylets_of(keeper.host)
         self.world.tell(keeper.host.name, f"COMMAND attempt {self.attempt} of {self.run} starts")
         self.world.invariants.command_started(self)
@@ -29,7 +32,13 @@ class Command:
             self.failed_for = host
             self._exit(1)
 
+    def write_off(self):
+        self.signalled = True
+
     def signal(self, number):
+        if self.status is None and not self.signalled:
+            self.signalled = True
+            self.world.invariants.command_signalled(self)
         reaction = self.world.shape.command_on_term
         if number == SIGKILL:
             self._exit(-number)

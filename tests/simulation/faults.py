@@ -1,53 +1,34 @@
-"""The faults that a schedule can do to a cluster. Each also tells the invariants what it may cost."""
+"""The faults that a schedule can do to a cluster. Each says which promise it excuses, where, and for how long.
+
+A fault of the network excuses nothing by itself. Only the silence that an agent then really meets does.
+"""
 
 from raybootd.core.protocol.findings import HealthFinding
 from raybootd.core.protocol.messages import Order
-from raybootd.core.protocol.ray_names import RAYLET
-from tests.simulation.world import SILENCE
+from raybootd.core.protocol.ray_names import GCS, RAYLET
 
-LOST_GPU = HealthFinding("fault", "GPU 1 is lost", check="nvidia")
-XID_79 = HealthFinding("fault", "GPU 1 fell off the bus (Xid 79)", 79, True, "nvidia")
+LOST_GPU = HealthFinding("fault", "GPU 1 is lost", check="nvidia", fatal=True)
+XID_79 = HealthFinding("fault", "GPU 1 fell off the bus (Xid 79)", 79, True, "nvidia", fatal=True)
 
 
 class Faults:
+    """Each takes a host and a duration, whether it needs them or not."""
+
     def __init__(self, world):
         self.world, self.network, self.promises = world, world.network, world.invariants
         # Seconds by which these faults may put off the settling: the product's limits on a frozen Ray and a slow one.
         self.extra_time = 0.0
-        self._network_faults = 0
 
-    def _did(self, host, text, costs_work=False, costs_the_head=False):
-        """Without a store, whatever costs the head costs all work."""
-        world = self.world
-        world.tell("FAULT", f"{host.name}: {text}")
-        self.promises.faulted.add(host)
-        if costs_work:
-            self.promises.may_lose_work.add(host)
-        may_lead = host in world.heads() or (host.rank < world.shape.voters and len(world.heads()) != 1)
-        if costs_the_head and may_lead and not world.shape.store:
-            self.promises.excuse_all()
-
-    def _disturb(self, seconds):
-        self._network_faults += 1
-        self.promises.disturbed_until = max(self.promises.disturbed_until, self.world.now + seconds)
-        self.network.changed()
-
-    def _to_all(self, text, seconds):
-        self.world.tell("FAULT", text)
-        self.promises.faulted.update(self.world.hosts)
-        self.promises.excuse_all()
-        self._disturb(seconds)
-
-    def _hold(self, pairs, where, seconds):
-        added = set(pairs) - where
-        where |= added
-        self.world.after(seconds, where.difference_update, added)
+    def _broke(self, host, text, why, parts, lasts):
+        """A verdict may name those parts of the host, if it is reached while the fault lasts."""
+        self.world.tell("FAULT", f"{host.name}: {text}")
+        self.world.excuses.grant(13, [host], why, lasts, aftermath=0.5, parts=parts)
 
     # Agents
 
     def kill_agent(self, host, seconds=0):
-        if host.keeper:
-            self._did(host, "its agent is killed")
+        if host.agent:
+            self.world.tell("FAULT", f"{host.name}: its agent is killed")
             host.keeper.replace_agent("was killed by SIGKILL")
 
     def reload(self, host, seconds=0):
@@ -56,19 +37,21 @@ class Faults:
             host.keeper.replace_agent(None)
 
     def freeze_agent(self, host, seconds):
+        """A pause is no fault to speak of, unless the keeper has to replace the agent."""
         if host.keeper:
-            self._did(host, f"its agent freezes for {seconds}s")
+            self.world.tell("FAULT", f"{host.name}: its agent freezes for {seconds}s")
             host.keeper.freeze_agent(seconds)
 
     def run_out_of_descriptors(self, host, seconds):
-        self._did(host, f"it has no descriptors for {seconds}s")
+        self.world.tell("FAULT", f"{host.name}: it has no descriptors for {seconds}s")
         host.out_of_descriptors = True
         self.world.after(seconds, setattr, host, "out_of_descriptors", False)
 
     # Disks
 
     def fail_disk(self, host, seconds, how="failing"):
-        self._did(host, f"its disk is {how} for {seconds}s")
+        """It excuses nothing until a write fails."""
+        self.world.tell("FAULT", f"{host.name}: its disk is {how} for {seconds}s")
         host.disk = how
         self.world.after(seconds, host.mend_disk)
 
@@ -79,10 +62,9 @@ class Faults:
 
     def reboot(self, host, seconds, wipe=False):
         if host.up:
-            self._did(host, f"it is off for {seconds}s" + ", and loses its disk" * wipe, True, True)
-            if wipe or self.world.shape.mode == "run":
-                self._disturb(seconds + 1)
-            self.promises.ray_was_hit.add(host)
+            text = f"it is off for {seconds}s" + ", and loses its disk" * wipe
+            parts = "host", "agent", RAYLET
+            self._broke(host, text, "it has rebooted", parts, lambda: not host.is_in_touch)
             host.power_off(wipe)
             self.world.after(seconds, host.power_on)
 
@@ -91,49 +73,48 @@ class Faults:
 
     # The network
 
+    def _hold(self, text, pairs, where, seconds):
+        self.world.tell("FAULT", f"{text} for {seconds}s")
+        added = set(pairs) - where
+        where |= added
+        self.world.after(seconds, where.difference_update, added)
+        self.network.changed()
+
+    def _others(self, *ranks):
+        return [other.rank for other in self.world.hosts if other.rank not in ranks]
+
     def isolate(self, host, seconds):
-        # Faults of the network add up, and a host that some voters have lost may be lost to the next head.
-        blip = seconds < SILENCE / 2 and not self._network_faults
-        self._did(host, f"it is cut off for {seconds}s", not blip, not blip)
-        if not blip and host.rank == 0 and self.world.shape.voters == 1:
-            self.promises.excuse_all()  # with no other voter, nothing tells the head that it is the one cut off
-        # A host that is cut off finds all the others silent.
-        self.promises.faulted.update(self.world.hosts if host.rank < self.world.shape.voters else ())
-        self._disturb(seconds)
-        self._hold(((host.rank, other.rank) for other in self.world.hosts), self.network.cuts, seconds)
+        self.split(host, seconds, {host.rank})
 
-    def split(self, host, seconds, side=None):
-        dice, ranks = self.world.dice, range(len(self.world.hosts))
-        side = side or {host.rank, *(rank for rank in ranks if dice.random() < 0.4)}
-        self._to_all(f"{sorted(side)} are cut off from the rest for {seconds}s", seconds)
-        self._hold(((a, b) for a in side for b in ranks if b not in side), self.network.cuts, seconds)
+    def split(self, host, seconds, side):
+        pairs = ((one, other) for one in side for other in self._others(*side))
+        self._hold(f"{sorted(side)} are cut off from the rest", pairs, self.network.cuts, seconds)
 
-    def cut_links(self, host, seconds):
-        others = [
-            other.rank for other in self.world.hosts if other is not host and self.world.dice.random() < 0.5
-        ]
-        self._to_all(f"{host.name} is cut off from {others} for {seconds}s", seconds)
-        self._hold(((host.rank, other) for other in others), self.network.cuts, seconds)
+    def cut_links(self, host, seconds, to):
+        pairs = ((host.rank, other) for other in to)
+        self._hold(f"{host.name} is cut off from {sorted(to)}", pairs, self.network.cuts, seconds)
 
-    def block_one_way(self, host, seconds):
-        inward = self.world.dice.random() < 0.5
-        self._to_all(f"no connection opens {'to' if inward else 'from'} {host.name} for {seconds}s", seconds)
-        pairs = ((other.rank, host.rank) if inward else (host.rank, other.rank) for other in self.world.hosts)
-        self._hold(pairs, self.network.firewalls, seconds)
+    def block_one_way(self, host, seconds, inward, others=None):
+        others = others or self._others(host.rank)
+        pairs = ((other, host.rank) if inward else (host.rank, other) for other in others)
+        text = f"from {others} to {host.name}" if inward else f"from {host.name} to {others}"
+        self._hold(f"no connection opens {text}", pairs, self.network.firewalls, seconds)
+
+    def repeat_old_report(self, host, seconds=0):
+        """The report that the host sent before it had a raylet reaches its head once more."""
+        self.world.tell("FAULT", f"{host.name}: an old report of its own comes again")
+        agent = host.agent
+        self.network.call(agent, agent.early_poll.target, "join", agent.early_poll.message, lambda _: None)
 
     def delay_messages(self, host, seconds):
-        self.world.tell("FAULT", f"messages are late and repeated for {seconds}s")
-        self._noise(seconds, delay=0.3, repeats=0.3)
+        self._noise("messages are late and repeated", seconds, delay=0.3, repeats=0.3)
 
-    def lose_messages(self, host, seconds):
-        loss, delay = self.world.dice.choice([0.1, 0.5]), self.world.dice.choice([0.0, 2.0])
-        self._to_all(
-            f"{loss:.0%} of messages are lost, and the rest up to {delay}s late, for {seconds}s", seconds + 6
-        )
-        self._noise(seconds, loss=loss, delay=delay, repeats=0.2)
+    def lose_messages(self, host, seconds, loss, delay):
+        text = f"{loss:.0%} of messages are lost, and the rest up to {delay}s late,"
+        self._noise(text, seconds, loss=loss, delay=delay, repeats=0.2)
 
-    def _noise(self, seconds, **levels):
-        self._network_faults += 1
+    def _noise(self, text, seconds, **levels):
+        self.world.tell("FAULT", f"{text} for {seconds}s")
         vars(self.network).update(levels)
         self.world.after(seconds, vars(self.network).update, dict.fromkeys(levels, 0.0))
 
@@ -143,35 +124,50 @@ class Faults:
         starter = host.keeper and host.keeper.processes.get(name)
         return starter if starter and starter.raylet_runs else None
 
+    def _hit(self, starter, text, process):
+        """One `ray start` lives and dies as a whole. Without a store, that of the head holds all work."""
+        self._broke(starter.host, text, "its Ray has failed", (process,), lambda: starter.alive)
+        starter.write_off()
+
     def kill_raylet(self, host, seconds=0):
         if starter := self._starter(host):
-            self._did(host, "its raylet is killed", True, True)
-            self.promises.ray_was_hit.add(host)
+            self._hit(starter, "its raylet is killed", RAYLET)
             starter.end(RAYLET, "SIGKILL", "it was killed")
 
     def freeze_raylet(self, host, seconds=0):
         if starter := self._starter(host):
-            self._did(host, "its raylet freezes", True, True)
+            self._hit(starter, "its raylet freezes", RAYLET)
             starter.frozen = True
             self.extra_time = max(self.extra_time, 65.0)
 
-    def _head_starter(self, host):
+    def _hit_gcs(self, host, text):
         starter = self._starter(host, "ray-head" if self.world.shape.store else "ray")
-        return starter if starter and starter.gcs else None
+        if not (starter and starter.gcs):
+            return None
+        gcs = starter.gcs
+        if self.world.shape.store:
+            self._broke(
+                host,
+                text,
+                "its Ray has failed",
+                (GCS,),
+                lambda: starter.alive and (gcs.frozen or not (gcs.up and host.agent_runs)),
+            )
+        else:
+            self._hit(starter, text, GCS)
+        return starter
 
     def kill_gcs(self, host, seconds=0):
-        if starter := self._head_starter(host):
-            self._did(host, "its GCS is killed", costs_the_head=True)
+        if starter := self._hit_gcs(host, "its GCS is killed"):
             starter.kill_gcs()
 
     def freeze_gcs(self, host, seconds=0):
-        if starter := self._head_starter(host):
-            self._did(host, "its GCS freezes", costs_the_head=True)
+        if starter := self._hit_gcs(host, "its GCS freezes"):
             starter.gcs.frozen = True
             self.extra_time = max(self.extra_time, 65.0)
 
     def hang_ray_start(self, host, seconds):
-        self._did(host, f"a Ray that starts in the next {seconds}s never becomes ready")
+        self.world.tell("FAULT", f"{host.name}: a Ray that starts in the next {seconds}s never becomes ready")
         host.ray_never_starts = True
         self.world.after(seconds, setattr, host, "ray_never_starts", False)
         self.extra_time = 130.0
@@ -181,10 +177,12 @@ class Faults:
 
     def break_gpu(self, host, seconds, finding=LOST_GPU):
         """A command that uses the host fails of it, perhaps before the check has noticed."""
-        self._did(host, f"{finding.text}, for {seconds}s", True, True)
-        if host.rank < self.world.shape.voters:
-            self.promises.excuse_all()  # it may be head by the time that it is quarantined
-        self.promises.ray_was_hit.add(host)
+        self.world.tell("FAULT", f"{host.name}: {finding.text}, for {seconds}s")
+        parts = finding.check, finding.kind
+        if finding.severity == "fault" and not finding.is_ignored(self.world.shape.health_ignore):
+            self.promises.found_faulty(host, parts)
+        else:
+            self.world.excuses.grant(13, [host], "its hardware is bad", lambda: host.findings, parts=parts)
         host.findings = (finding,)
         self.world.after(0.05 if finding.once else 2.0, lambda: host.agent and host.agent.look())
         self.world.after(max(seconds, 2.5), self._mend_gpu, host)
@@ -193,7 +191,7 @@ class Faults:
 
     def _mend_gpu(self, host):
         """A fault that comes and goes while no agent runs cannot be known, so it lasts until one does."""
-        if host.keeper and (host.agent is None or host.agent.backlog is not None):
+        if host.keeper and not host.agent_runs:
             self.world.after(1.0, self._mend_gpu, host)
             return
         host.findings = ()
@@ -205,30 +203,21 @@ class Faults:
 
     # Operators
 
-    def drain(self, host, seconds=0):
-        self.world.tell("FAULT", f"drain {host.name}")
-        self.promises.may_lose_work.add(host)
-        self.world.order(self.world.dice.randrange(len(self.world.hosts)), "drain", Order(node=host.name))
+    def drain(self, host, seconds=0, asked_on=0):
+        self.world.tell("FAULT", f"drain {host.name}, asked on node{asked_on}")
+        self.world.order(asked_on, "drain", Order(node=host.name))
 
     def hand_over(self, host, seconds=0):
         self.world.tell("FAULT", f"handover, asked on {host.name}")
-        if not self.world.shape.store:
-            self.promises.excuse_all()
         self.world.order(host.rank, "handover", Order())
 
-    def restart_service(self, host, seconds):
+    def restart_service(self, host, seconds=0):
         """Under `run`, SIGTERM on any node stops the whole run."""
-        if host.keeper:
+        if keeper := host.keeper:
             self.world.tell("FAULT", f"{host.name}: SIGTERM")
-            self.promises.stop_asked = True
-            self.promises.faulted.add(host)
-            self.promises.may_lose_work.add(host)
-            if self.world.shape.mode == "run" or not self.world.shape.store:
-                self.promises.excuse_all()
-            host.keeper.stop()
+            self.promises.stop_asked(self.world.hosts if self.world.shape.mode == "run" else [host], keeper)
+            keeper.stop()
 
     def stop(self, host, seconds=0):
         self.world.tell("FAULT", f"stop, asked on {host.name}")
-        self.promises.stop_asked = True
-        self.promises.excuse_all()
         self.world.order(host.rank, "stop", Order())

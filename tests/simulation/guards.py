@@ -1,7 +1,7 @@
 """The simulation must be able to fail: `python -m tests.simulation.guards [WORD]`.
 
-For each guard, a copy of the package is made without it, and schedules run until one breaks the promise
-that the guard is there for.
+For each guard, a copy of the package is made without it. The story of the same name, in `found.py`, must then
+break the promise that the guard is there for. If it does not, schedules are searched for a story that does.
 """
 
 import os
@@ -13,22 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.simulation.found import STORIES
+from tests.simulation.schedule import run_seed, run_story, shortened
+
 ROOT = Path(__file__).parents[2]
 MOST_SCHEDULES = 6000
+OTHER_STORY = "NOT CAUGHT by its story, but by"
 SEARCH = """
 import sys
-from tests.simulation.schedule import run_seed
-if not sys.argv[2].isdigit():
-    from tests.unit import test_overlapping_faults
-    try:
-        getattr(test_overlapping_faults, sys.argv[2])()
-    except AssertionError as error:
-        sys.exit(print(f"{sys.argv[2]}, {error}") if hasattr(error, "promise") else "the story failed by itself")
-    sys.exit("the story did not catch it")
-for seed in range(int(sys.argv[2]), int(sys.argv[2]) + int(sys.argv[3])):
-    if getattr(error := run_seed(seed)[1], "promise", None) == int(sys.argv[1]):
-        sys.exit(print(f"seed {seed}, {error}"))
-sys.exit("no schedule caught it")
+from tests.simulation.guards import search
+search(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
 """
 
 
@@ -47,7 +41,7 @@ GUARDS = [
         1,
         "core/election/voter.py",
         "self._once_stored(Reply(number, reply))",
-        "state.do(Reply(number, reply))",
+        "turn.do(Reply(number, reply))",
     ),
     Guard(
         "a new agent adopts a healthy Ray",
@@ -81,7 +75,7 @@ GUARDS = [
         "a claim is stored by a majority first",
         5,
         "core/work/attempts.py",
-        "if self._stored(facts) and facts.unconfirmed < policy.lease and",
+        "if self._stored(facts) and facts.unconfirmed < policy.lease / 2 and",
         "if",
     ),
     Guard(
@@ -95,15 +89,15 @@ GUARDS = [
         "an unknown outcome is never 0",
         6,
         "core/member/link.py",
-        "self._state.end(Outcome(UNAVAILABLE, text, self._head_gone))",
-        "self._state.end(Outcome(0, text))",
+        "End(Outcome(UNAVAILABLE, text, self._head_gone))",
+        "End(Outcome(0, text))",
     ),
     Guard(
         "ready means alive in Ray's table",
         7,
-        "core/state.py",
-        'if self.ray.phase != "up":',
-        'if self.ray.phase == "starting":\n            return ""\n        if self.ray.phase != "up":',
+        "core/member/readiness.py",
+        'if raylet.phase != "up":',
+        'if raylet.phase == "starting":\n        return ""\n    if raylet.phase != "up":',
     ),
     Guard(
         "a probe that was not sent is no silence",
@@ -144,8 +138,8 @@ GUARDS = [
         "a head that may be cut off buries no one",
         14,
         "core/cluster/table.py",
-        "probing.probed(self._roster, probed.results, cut_off)",
-        "probing.probed(self._roster, probed.results)",
+        "cut_off=alone and config.store, alone=alone",
+        "cut_off=False, alone=alone",
     ),
     Guard(
         "a report that was overtaken is ignored",
@@ -154,25 +148,65 @@ GUARDS = [
         "join.sent < known.reported_at",
         "False",
     ),
+    Guard(
+        "a head needs a majority of the votes",
+        2,
+        "core/election/ballots.py",
+        "return group if len(group) >= self.rules.majority else None",
+        "return group",
+    ),
+    Guard(
+        "a head stays without its majority",
+        2,
+        "core/election/ballots.py",
+        "return self._assert_lead() + self._renew(now)",
+        'return self._step_down("alone") if self.unconfirmed > 2 else self._assert_lead() + self._renew(now)',
+    ),
+    Guard(
+        "the last attempt needs no lease",
+        2,
+        "core/work/attempts.py",
+        "policy.lease + by and not policy.final(self.attempt)",
+        "policy.lease + by",
+    ),
+    Guard(
+        "one lost probe is no silence",
+        13,
+        "core/cluster/probing.py",
+        "elif member.silent >= timeout:",
+        "elif member.silent:",
+    ),
+    Guard(
+        "one failure quarantines no host",
+        14,
+        "core/health/quarantines.py",
+        "STRIKES = 3",
+        "STRIKES = 1",
+    ),
+    Guard(
+        "a head without its voters waits as long as they do",
+        14,
+        "core/cluster/probing.py",
+        "if most_are_silent or (alone and not cut_off):",
+        "if most_are_silent:",
+    ),
 ]
 
 
-# Where the search begins: a seed that caught it once, or a story for a case that schedules seldom reach.
-BEGIN_WITH = {
-    "a new agent adopts a healthy Ray": 26,
-    "a new head waits out the old lease": 369,
-    "a claim is stored by a majority first": 72,
-    "a command that its lease ended did not finish": 141,
-    "the roll call comes before the blame": 99,
-    "a quick reboot is a fault": 1088,
-    "a head that may be cut off buries no one": 109,
-    "a probe that was not sent is no silence": "test_a_head_without_descriptors_blames_no_one",
-    "a report that was overtaken is ignored": "test_a_report_that_comes_after_a_later_one_changes_nothing",
-}
+def search(name, promise, schedules):
+    """Runs on the copy that lacks the guard."""
+    if name in STORIES and getattr(error := run_story(STORIES[name])[1], "promise", None) == promise:
+        print(error)
+        return
+    for seed in range(schedules):
+        _, error, story = run_seed(seed)
+        if getattr(error, "promise", None) == promise:
+            print(f"{OTHER_STORY} {shortened(story, promise)}")
+            return
 
 
-def caught(guard, schedules=MOST_SCHEDULES):
-    """The seed and the violation; empty if no schedule noticed."""
+def caught(guard, schedules=0):
+    """The violation in the guard's story, or else another story; empty if nothing noticed."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(
             ROOT / "raybootd", Path(folder, "raybootd"), ignore=shutil.ignore_patterns("__pycache__")
@@ -181,22 +215,17 @@ def caught(guard, schedules=MOST_SCHEDULES):
         assert file.read_text().count(guard.text) == 1, f"{guard.file} no longer has the guard: {guard.name}"
         file.write_text(file.read_text().replace(guard.text, guard.without))
         env = os.environ | {"PYTHONPATH": os.pathsep.join([folder, str(ROOT)])}
-        search = [
-            sys.executable,
-            "-P",
-            "-c",
-            SEARCH,
-            *map(str, (guard.promise, BEGIN_WITH.get(guard.name, 0), schedules)),
-        ]
-        return subprocess.run(search, env=env, capture_output=True, text=True).stdout.strip()
+        line = [sys.executable, "-P", "-c", SEARCH, guard.name, str(guard.promise), str(schedules)]
+        return subprocess.run(line, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
 def main(word=""):
     guards, missed = [guard for guard in GUARDS if word in guard.name], 0
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for guard, result in zip(guards, pool.map(caught, guards), strict=True):
+        results = pool.map(lambda guard: caught(guard, MOST_SCHEDULES), guards)
+        for guard, result in zip(guards, results, strict=True):
             print(f"{guard.name}: {result or 'NOT CAUGHT'}", flush=True)
-            missed += not result
+            missed += not result.startswith("promise")
     return bool(missed)
 
 

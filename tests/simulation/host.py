@@ -36,8 +36,40 @@ class Host:
         self.store_problem = ""
         # The ranks of the hosts that its config file lists, once that differs from the cluster's first.
         self.peers = ()
+        # By their incarnations, the heads that its vote file has named, each with its last epoch there.
+        self.followed = {}
+        self.was_found_faulty = False
+        self._configs = {}
+
+    @property
+    def is_head(self):
+        return bool(self.keeper and self.keeper.memory.get("term"))
+
+    def holds(self, term):
+        return self.is_head and self.keeper.memory["term"]["first_epoch"] == term["first_epoch"]
+
+    @property
+    def agent_runs(self):
+        return self.agent is not None and self.agent.backlog is None
+
+    @property
+    def can_act(self):
+        return self.agent_runs and not self.out_of_descriptors
+
+    @property
+    def is_in_touch(self):
+        return self.agent_runs and self.agent.loop.snapshot.in_touch
+
+    def voters(self):
+        ranks = self.peers or range(len(self.world.hosts))
+        return [self.world.hosts[rank] for rank in ranks[: self.config().voters]]
 
     def config(self):
+        if self.peers not in self._configs:
+            self._configs[self.peers] = self._read_config()
+        return self._configs[self.peers]
+
+    def _read_config(self):
         config = self.world.config
         if config.mode == "run":
             return config
@@ -62,9 +94,22 @@ class Host:
         self.up = False
         self.stalled_writes = []
         if self.keeper:
+            for process in self.keeper.processes.values():
+                process.write_off()
             self.keeper.end()
         if wipe:
-            self.vote = self.quarantine = None
+            self.vote, self.quarantine, self.followed = None, None, {}
+
+    def failed(self, part, why, lasts=None):
+        """A fault has shown itself. A verdict may name that part, and a head may make way for it."""
+        self.world.excuses.grant(13, [self], why, lasts, aftermath=0.5, parts=(part,))
+        if part == "ray start":
+            self.world.excuses.grant(2, [self], why, lambda: self.is_head and not self.serves_gcs)
+
+    @property
+    def serves_gcs(self):
+        gcs = self.world.ray.gcs.get(self.rank)
+        return bool(gcs and gcs.up)
 
     def mend_disk(self):
         self.disk = "well"
@@ -94,8 +139,16 @@ class Keeper:
     def alive(self):
         return self.host.keeper is self
 
+    @property
+    def is_stopping(self):
+        memory = self.memory
+        ordered = memory.get("stop_ordered") or (memory.get("head") or {}).get("stop_signal")
+        return bool(self.stop_signal or ordered or memory.get("outcome"))
+
     def _start_agent(self, fault):
         if self.alive:
+            if fault:
+                self.host.failed("agent", "its agent has failed")
             self.agents += 1
             self.host.agent = Agent(self, first=self.agents == 1)
             self.host.agent.start(fault)
@@ -114,7 +167,7 @@ class Keeper:
 
     def freeze_agent(self, seconds):
         if (agent := self.host.agent) and agent.backlog is None:
-            agent.backlog = []
+            agent.backlog, agent.frozen_since = [], self.world.now
             patience = FROZEN_AFTER
             if self._lease and "command" in self.children:
                 patience = min(patience, max(FROZEN_UNDER_LEASE, (self._lease - self.world.now) / 2))
@@ -133,9 +186,14 @@ class Keeper:
 
     def end(self):
         self._end_agent()
-        self.host.keeper = None
+        if term := self.memory.get("term"):
+            self.world.invariants.head_ended(self.host, term["lead"]["epoch"])
         for process in self.processes.values():
             process.kill("its node has ended")
+        self.host.keeper = None
+        self.world.evidence.out_of_touch.pop(self.host, None)
+        if self.world.shape.mode == "run":
+            self.host.followed = {}
 
     def publish(self):
         if self.alive and self.host.agent:

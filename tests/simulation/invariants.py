@@ -1,14 +1,28 @@
-"""The promises of docs/how-it-works.md, as assertions on what the simulated world really does."""
+"""The promises of docs/how-it-works.md, as assertions on what the simulated world really does.
+
+They see the core only from outside: its events, its effects, its snapshot, and what its keeper holds.
+An act that costs something needs a cause that really was there, and `excuses` holds those causes.
+"""
 
 import math
+from collections import Counter, defaultdict
 
+from raybootd.core.protocol.messages import Order
 from raybootd.core.units import shell_code
 from raybootd.errors import UNAVAILABLE
+from tests.simulation.coverage import Coverage
+from tests.simulation.excuses import AFTERMATH
 
+LOOK_PERIOD = 0.25
 # A head that has been reachable for this long has had the time to show every voter that it lives.
 SHOWN_ALIVE_AFTER = 4.0
 # Until then a new raylet has had no time to start a worker.
 FIRST_WORK_AFTER = 0.3
+BEAT = 1.0
+# In silence timeouts: a command's lease, and how long a head without its voters doubts the silence of others.
+LEASE, SELF_DOUBT = 2, 3
+# Failures after which a host is quarantined, and after which a new raylet counts as behind a firewall.
+STRIKES, REACH_TRIES = 3, 4
 
 
 class Violation(AssertionError):
@@ -19,36 +33,50 @@ class Violation(AssertionError):
 
 class Invariants:
     def __init__(self, world):
-        self.world = world
-        self.commands = []
-        # Hosts on which something has gone wrong; those whose Ray may be lost for it; and those whose Ray was hit.
-        self.faulted, self.may_lose_work, self.ray_was_hit = set(), set(), set()
-        # Until when the network may have kept voters from their head, or a voter has had no memory of it.
-        self.disturbed_until = -math.inf
-        self.stop_asked = False
-        self.heads_by_epoch, self._told, self._deposed = {}, {}, {}
+        self.world, self.excuses, self.evidence = world, world.excuses, world.evidence
+        self.coverage = Coverage()
+        self.commands, self._unreached = [], Counter()
+        self.heads_by_epoch = {}
+        # The voters that have stored each epoch; when each host last was head, and of which epoch; each run's code.
+        self._stored, self._was_head, self._told = defaultdict(set), {}, {}
+        # The excuses that an order has brought, until it is answered; and since when each host has been wrongly ready.
+        self._orders, self._wrongly_ready = {}, {}
+        # The hosts that an operator has drained or removed, and not yet taken back; and all that ever were.
+        self.set_aside, self.ever_set_aside = set(), set()
+        world.after(LOOK_PERIOD, self._look)
 
-    def excuse_all(self):
-        self.may_lose_work.update(self.world.hosts)
+    def _look(self):
+        """Ends the excuses whose cause has gone, checks what no event announces, and counts the coverage."""
+        world, at_stake = self.world, self.coverage.at_stake
+        self.excuses.review()
+        excused = {(one.promise, one.host): one.why for one in reversed(self.excuses.standing)}
+        working = {raylet.host for raylet in world.ray.raylets if self._has_work(raylet)}
+        for host in world.hosts:
+            if host.keeper is None:
+                continue
+            promises = [6, 12, 13]
+            if host.rank < world.shape.voters:
+                promises.append(1)
+            if host.is_head:
+                promises += (2, 3, 4, 5) if world.shape.mode == "run" else (2, 3, 4)
+                if self._may_be_replaced(host):
+                    excused[3, host] = "a majority has lost the head"
+            if host in working:
+                promises.append(14)
+            if self._check_readiness(host):
+                promises.append(7)
+            for promise in promises:
+                at_stake[promise] += LOOK_PERIOD
+                if why := excused.get((promise, host)):
+                    self.coverage.excused[promise, why] += LOOK_PERIOD
+        world.after(LOOK_PERIOD, self._look)
 
     # The election
 
-    def leadership_changed(self, host, before, after):
-        if after is None:
-            self._deposed[host] = before["lead"]["epoch"]
-            return
-        epoch, last_epoch = after["lead"]["epoch"], max(self.heads_by_epoch, default=0)
-        if self.heads_by_epoch.setdefault(epoch, host) is not host:
-            raise Violation(
-                1, f"{host.name} and {self.heads_by_epoch[epoch].name} are both head of epoch {epoch}"
-            )
-        if before is None and self.world.now > self.disturbed_until + SHOWN_ALIVE_AFTER:
-            for other in self.world.heads():
-                gcs = self.world.ray.gcs.get(other.rank)
-                # One that was replaced while it was cut off has no majority to lose.
-                is_current = other is self.heads_by_epoch.get(last_epoch)
-                if other is not host and is_current and gcs and gcs.up and not gcs.frozen:
-                    raise Violation(3, f"{host.name} replaces {other.name}, whose GCS answers")
+    def vote_stored(self, host, record):
+        self._stored[record.epoch].add(host)
+        if record.head:
+            host.followed[record.head.incarnation] = record.head.epoch
 
     def voter_answered(self, host, reply):
         promised, stored = reply.record, host.vote and host.vote[1]
@@ -57,21 +85,171 @@ class Invariants:
         ):
             raise Violation(1, f"{host.name} answers with {promised}, but its disk has {stored}")
 
-    def said(self, host, said):
-        if "is head too" in said.message:
-            self._yielded(host, self.world.hosts[int(said.message.partition(": node")[2].split()[0])])
-        if said.kind == "verdict" and said.fault.node not in {host.name for host in self.faulted}:
-            raise Violation(13, f"the verdict is {said.fault}, but nothing has happened there")
-        if said.kind == "phase" and said.message == "ready" and not self.is_in_ray(host, or_was=True):
-            raise Violation(7, f"{host.name} is ready, but Ray has never had it")
-        if said.kind == "outcome" and self.world.shape.mode == "run":
-            self.excuse_all()
+    def leadership_changed(self, host, before, after):
+        if after is None:
+            self._deposed(host, before["lead"]["epoch"])
+            return
+        epoch, current = after["lead"]["epoch"], self.heads_by_epoch.get(max(self.heads_by_epoch, default=0))
+        if self.heads_by_epoch.setdefault(epoch, host) is not host:
+            raise Violation(
+                1, f"{host.name} and {self.heads_by_epoch[epoch].name} are both head of epoch {epoch}"
+            )
+        if before:
+            return
+        if len(self._stored[epoch]) <= host.config().voters // 2:
+            raise Violation(2, f"{host.name} is head of epoch {epoch}, which no majority has stored")
+        # One that was replaced while it was cut off has no majority to lose.
+        if current and current is not host and current.is_head and not self._may_be_replaced(current):
+            raise Violation(3, f"{host.name} replaces {current.name}, which no majority has found silent")
+        if not self.world.shape.store:
+            self._write_off(raylet for raylet in self.world.ray.raylets if raylet.host is host)
 
-    def _yielded(self, host, rival):
-        theirs, epoch = rival.keeper and rival.keeper.memory.get("term"), self._deposed[host]
-        claimed = any(command.keeper is host.keeper and command.status is None for command in self.commands)
-        if theirs and theirs["lead"]["epoch"] < epoch and (claimed or self.world.shape.store):
-            raise Violation(4, f"{host.name}, of epoch {epoch}, gives way to {rival.name}, of an earlier one")
+    def _may_be_replaced(self, head):
+        """A voter that has never followed this head, or has lost its disk since, knows of none to be loyal to."""
+        since, config = head.keeper.memory["term"]["first_epoch"], head.config()
+        disloyal = sum(
+            voter.followed.get(head.keeper.incarnation, 0) < since
+            or self.evidence.has_lost(voter, head, SHOWN_ALIVE_AFTER)
+            for voter in head.voters()
+            if voter is not head
+        )
+        return disloyal > config.voters // 2 or self.excuses.cover(3, head)
+
+    def _deposed(self, host, epoch):
+        world, now = self.world, self.world.now
+        rivals = [other.keeper.memory["term"]["lead"]["epoch"] for other in world.heads()]
+        # What it has heard of a rival may be older than that rival's end.
+        heard_since = min(now, host.agent.frozen_since) - SHOWN_ALIVE_AFTER
+        rivals += [
+            last for other, (at, last) in self._was_head.items() if other is not host and at > heard_since
+        ]
+        superseded = max(self.heads_by_epoch) > epoch
+        self.head_ended(host, epoch)
+        if not (superseded or self.excuses.cover(2, host)):
+            if not rivals:
+                raise Violation(2, f"{host.name} is head no longer, though no other is, and no one has asked")
+            if world.shape.store or any(c.keeper is host.keeper and c.status is None for c in self.commands):
+                raise Violation(4, f"{host.name}, of epoch {epoch}, gives way to a head of an earlier one")
+        if not world.shape.store and (gcs := world.ray.gcs.get(host.rank)):
+            gcs.write_off()
+
+    def head_ended(self, host, epoch):
+        self._was_head[host] = self.world.now, epoch
+
+    # Evidence and orders
+
+    def member_probed(self, head, host):
+        """A head that no majority confirms may be the one that is cut off."""
+        timeout, silence = self.world.config.silence_timeout, self.evidence.silence(head, host)
+        if silence < timeout:
+            return
+        self._silent(head, host)
+        has_sent_a_beat = self.world.now > head.agent.running_since + BEAT
+        doubts = has_sent_a_beat and self.evidence.unconfirmed(head) > silence + BEAT
+        if not doubts or (not self.world.shape.store and silence >= SELF_DOUBT * timeout):
+            self.excuses.grant(14, [host], "the head has found the host silent", lambda: not head.can_act)
+
+    def head_probed(self, observer, head):
+        if self.evidence.silence(observer, head) >= self.world.config.silence_timeout:
+            self._silent(observer, head)
+            self.excuses.grant(
+                14,
+                [observer] * (self.world.shape.mode == "run"),
+                "it has lost the head of its run",
+                lambda: observer in self.evidence.out_of_touch and self._is_last_attempt(),
+                aftermath=2 * LOOK_PERIOD,
+            )
+
+    def raylet_unreached(self, host, node_id):
+        self._unreached[node_id] += 1
+        if self._unreached[node_id] >= REACH_TRIES:
+            why = "the head cannot reach its raylet"
+            self.excuses.grant(13, [host], why, aftermath=0.01, parts=("network",))
+            self._write_off(raylet for raylet in self.world.ray.raylets if raylet.node_id == node_id)
+
+    def _silent(self, observer, host):
+        self.excuses.grant(13, [host], "the host was found silent", aftermath=0.01, parts=("host", "agent"))
+
+    def polled(self, host, head):
+        """`head` is None unless the poll has brought an assignment."""
+        if head is None:
+            self.evidence.out_of_touch.setdefault(host, self.world.now)
+        elif self.evidence.out_of_touch.pop(host, None) and not self.world.shape.store:
+            # It has lost one head and found another, whose Ray does not know its raylet.
+            self._write_off(r for r in self.world.ray.raylets if r.host is host and r.joined.host is not head)
+
+    def asked(self, agent, request):
+        """An order excuses nothing until it has reached the agent that takes it."""
+        host, order, grant = agent.host, request.message, self.excuses.grant
+        if type(order) is not Order:
+            return
+        granted, term = [], host.keeper.memory.get("term")
+        if request.route == "stop":
+            self.stop_asked(self.world.hosts if term else [host], host.keeper)
+        elif term and request.route == "handover":
+            granted = self.may_step_down(host, "a handover was asked for", lambda: host.holds(term))
+        elif term and request.route in ("drain", "remove"):
+            node = next(other for other in self.world.hosts if other.name == order.node.lower())
+            self.set_aside.add(node)
+            self.ever_set_aside.add(node)
+            for promise in (14,) if request.route == "drain" else (2, 6, 14):
+                granted += grant(promise, [node], "a drain was asked for", lambda: self._is_set_aside(node))
+        elif term and request.route == "undrain":
+            self.set_aside -= {other for other in self.world.hosts if other.name == order.node}
+        self._orders[agent, request.number] = granted
+
+    def _is_set_aside(self, host):
+        """Ray cannot call off a drain, and a host hears of `undrain` only from its head."""
+        place = host.keeper and host.keeper.memory.get("place")
+        return host in self.set_aside or (place and place.get("drain"))
+
+    def answered(self, agent, reply):
+        if (granted := self._orders.pop((agent, reply.request), None)) and reply.error:
+            self.excuses.withdraw(granted)
+
+    def may_step_down(self, host, why, lasts):
+        """Without a store, its Ray goes with its office."""
+        promises = (2,) if self.world.shape.store else (2, 14)
+        return [one for promise in promises for one in self.excuses.grant(promise, [host], why, lasts)]
+
+    def stop_asked(self, hosts, keeper):
+        """A stop lasts until the node that took it has gone, and each that has heard of it."""
+        for host in hosts:
+
+            def lasts(host=host):
+                return keeper.alive or (host.keeper and host.keeper.is_stopping)
+
+            for promise in (2, 6, 14):
+                self.excuses.grant(promise, [host], "a stop was asked for", lasts)
+
+    # Blame
+
+    def verdict_given(self, fault):
+        """It may be given long after the fault was seen, and is judged as of then."""
+        causes = self.excuses.between(13, fault.time - 0.001, fault.time)
+        if not any(one.host.name == fault.node and fault.process in one.parts for one in causes):
+            raise Violation(13, f"the verdict is {fault}, but no such thing has happened there")
+
+    def quarantined(self, host, quarantine):
+        if self.excuses.cover(14, host) and host.was_found_faulty:
+            return
+        failures = {one.began for one in self.excuses.between(13, 0, math.inf) if one.host is host}
+        if min(len(failures), len(self.commands)) < STRIKES:
+            raise Violation(14, f"{host.name} is quarantined with no cause: {quarantine}")
+        self.found_faulty(host, ())
+
+    def found_faulty(self, host, parts):
+        """A finding stands until it has passed and the head knows that, or `undrain` has ended the quarantine."""
+
+        def lasts():
+            memory = host.keeper.memory if host.keeper else {}
+            unsettled = memory.get("suspicion") or memory.get("quarantine") or host.quarantine
+            return host.findings or unsettled or not host.is_in_touch
+
+        host.was_found_faulty = True
+        self.excuses.grant(2, [host], "its hardware is bad", lasts)
+        self.excuses.grant(14, [host], "its hardware is bad", lasts)
+        self.excuses.grant(13, [host], "its hardware is bad", lasts, parts=parts)
 
     # Ray
 
@@ -80,24 +258,53 @@ class Invariants:
             if other is not gcs and other.up and gcs.folder and other.folder == gcs.folder:
                 raise Violation(4, f"{gcs.host.name} and {other.host.name} both have {gcs.folder} open")
 
-    def work_lost(self, raylet, why):
-        # A run's only work is its command.
-        works = self.world.shape.mode == "serve" or any(
+    def _has_work(self, raylet):
+        """A run's only work is its command."""
+        if raylet.written_off or not raylet.raylet_runs or raylet.order.kind == "bare head":
+            return False
+        return self.world.shape.mode == "serve" or any(
             command.status is None and raylet in command.raylets for command in self.commands
         )
-        # A former head may have told it to start, just before a new one made its node a spare.
-        assignment = raylet.host.agent and raylet.host.agent.saved.assignment
-        is_new = self.world.now < raylet.registered + FIRST_WORK_AFTER
-        called_off = is_new and assignment and assignment.role == "spare"
-        if works and not (called_off or raylet.joined_former_head) and raylet.host not in self.may_lose_work:
-            raise Violation(14, f"{raylet.host.name} has lost its Ray with no cause: {why}")
 
-    def is_in_ray(self, host, or_was=False):
-        starter = host.keeper and host.keeper.processes.get("ray")
-        if not (starter and starter.node_id):
+    @staticmethod
+    def _write_off(raylets):
+        for raylet in raylets:
+            raylet.written_off = True
+
+    def work_ended(self, raylet, why, by=None):
+        """raybootd has ended that raylet; or, `by` another host, the GCS without which it cannot go on."""
+        host = by or raylet.host
+        if self._has_work(raylet) and not (self.excuses.cover(14, host) or self._must_go(raylet)):
+            raise Violation(14, f"{raylet.host.name} has lost its work with no cause: {why}")
+        raylet.written_off = True
+
+    def _must_go(self, raylet):
+        world, host = self.world, raylet.host
+        place = host.keeper and host.keeper.memory.get("place")
+        # A former head may have told it to start, just before a new one made its node a spare.
+        called_off = world.now < raylet.registered + FIRST_WORK_AFTER and place and place["role"] == "spare"
+        waited = world.now - self.evidence.out_of_touch.get(host, math.inf)
+        gave_up = world.shape.mode == "run" and waited >= world.config.join_timeout - BEAT
+        return called_off or gave_up
+
+    def _check_readiness(self, host):
+        """Whether it says that it is ready."""
+        if not host.agent_runs or host.agent.loop.snapshot.not_ready:
+            self._wrongly_ready.pop(host, None)
             return False
-        gcs = starter.reachable_gcs()
-        return or_was or bool(starter.raylet_runs and gcs and starter.node_id in gcs.table)
+        starter = host.keeper.processes.get("ray")
+        if not (starter and starter.node_id):
+            raise Violation(7, f"{host.name} is ready, but Ray has never had it")
+        if starter.raylet_runs and starter.node_id in starter.joined.table:
+            self._wrongly_ready.pop(host, None)
+        elif self.world.now > self._wrongly_ready.setdefault(host, self.world.now) + 2 * AFTERMATH:
+            raise Violation(7, f"{host.name} is still ready, though Ray has it no longer")
+        return True
+
+    def is_in_ray(self, host):
+        starter = host.keeper and host.keeper.processes.get("ray")
+        gcs = starter and starter.raylet_runs and starter.reachable_gcs()
+        return bool(gcs and starter.node_id in gcs.table)
 
     # The command
 
@@ -113,33 +320,49 @@ class Invariants:
             )
         self.commands.append(new)
 
+    def _is_last_attempt(self):
+        shape = self.world.shape
+        return shape.voters == 1 or any(command.attempt >= shape.retries for command in self.commands)
+
+    def command_signalled(self, command):
+        """For the first time. Whatever the command then does, raybootd has ended it."""
+        world, head = self.world, command.keeper.host
+        command.asked_to_stop = self.excuses.cover(6, head)
+        another_may_run = world.shape.voters > 1 and command.attempt < world.shape.retries
+        lease = LEASE * world.config.silence_timeout
+        lease_over = another_may_run and self.evidence.unconfirmed(head) >= lease - BEAT
+        has_lost_nodes = not head.serves_gcs or world.ray.gcs[head.rank].written_off
+        has_lost_nodes |= any(r.written_off or self.excuses.cover(14, r.host) for r in command.raylets)
+        is_stalled = world.stacks and world.shape.stall_timeout
+        if head.is_head and not (lease_over or has_lost_nodes or is_stalled or self.excuses.cover(14, head)):
+            raise Violation(2, f"attempt {command.attempt} is ended, though its Ray is healthy")
+
     def exited(self, host, outcome):
         if outcome is None:
-            if host not in self.faulted:
-                raise Violation(12, f"the keeper of {host.name} has had to give its agent up")
-            return
-        run = (host.keeper.memory.get("place") or {}).get("run")
+            raise Violation(12, f"the keeper of {host.name} has had to give its agent up")
+        asked = self.excuses.cover(6, host)
         if self.world.shape.mode == "serve":
-            if outcome.code == 0 and not self.stop_asked:
+            if outcome.code == 0 and not asked:
                 raise Violation(6, f"{host.name} exits 0 unasked")
             return
-        if outcome.code == UNAVAILABLE or (outcome.code > 128 and self.stop_asked):
+        if outcome.code == UNAVAILABLE or (outcome.code > 128 and asked):
             return
+        run = (host.keeper.memory.get("place") or {}).get("run")
         last = next((command for command in reversed(self.commands) if command.run == run), None)
         if last is None or last.status is None or shell_code(last.status) != outcome.code:
             raise Violation(6, f"{host.name} exits {outcome.code}, which is not how the command ended")
-        if outcome.code == 0 and not (last.finished or self.stop_asked):
+        if outcome.code == 0 and not (last.finished or last.asked_to_stop):
             raise Violation(6, f"{host.name} exits 0, though the command was cut short")
         if self._told.setdefault(run, outcome.code) != outcome.code:
             raise Violation(6, f"the run has two outcomes, {self._told[run]} and {outcome.code}")
-        if self.stop_asked:
-            return
+        if last.failed_for and not asked:
+            self._check_blame(last, outcome)
+
+    def _check_blame(self, command, outcome):
+        """Of the hosts on which something broke during the attempt, the outcome must name one."""
+        broken = {one.host.name for one in self.excuses.between(13, command.began, self.world.now)}
         named = outcome.fault and outcome.fault.process != "command" and outcome.fault.node
-        if (
-            last.failed_for
-            and self.faulted == self.ray_was_hit == {last.failed_for}
-            and named != last.failed_for.name
-        ):
+        if broken == {command.failed_for.name} and named not in broken:
             raise Violation(
-                13, f"the command failed because of {last.failed_for.name}, yet: {outcome.reason}"
+                13, f"the command failed because of {command.failed_for.name}, yet: {outcome.reason}"
             )

@@ -2,7 +2,7 @@
 
 from raybootd.core.cluster.orders import AskNode
 from raybootd.core.node import AskHead
-from raybootd.core.protocol.events import CallFailed, Request, RequestOver
+from raybootd.core.protocol.events import CallFailed, RequestOver
 from raybootd.core.protocol.silence import Probe
 
 AGENT_PORT = 1280
@@ -84,7 +84,7 @@ class Network:
 
     def _hang_up(self, call):
         if call.server.serving.pop(call.number, None):
-            call.server.later(0.001, RequestOver(call.number, caller_gone=True))
+            self.world.after(0.001, call.server.run, call.server.hung_up, call)
 
     def _arrive(self, call):
         server = call.target.agent
@@ -93,7 +93,7 @@ class Network:
             return
         call.server, call.number = server, next(server.numbers)
         server.serving[call.number] = call
-        server.post(Request(call.number, call.route, call.message))
+        server.run(server.requested, call)
         if call.number in server.serving:
             if call.open and call.caller.alive:
                 self.world.after(30.0, self._held_long_enough, call)

@@ -19,10 +19,16 @@ class Gcs:
         self.host, self.folder = host, folder
         # The raylets that count as alive, by id.
         self.table = table
-        self.up, self.frozen = True, False
+        self.up, self.frozen, self.written_off = True, False, False
         self.unheard = {}
         # Every raylet that has registered in this session, alive or dead.
         self.known = host.world.ray.store.known[folder.rpartition("/")[0]] if folder else set()
+
+    def write_off(self):
+        """With no store, all work ends with GCS."""
+        self.written_off = True
+        for raylet in self.table.values():
+            raylet.written_off = True
 
 
 class Starter:
@@ -31,15 +37,20 @@ class Starter:
     def __init__(self, keeper, name):
         self.keeper, self.host, self.name, self.world = keeper, keeper.host, name, keeper.world
         self.alive = True
-        self.order = self.gcs = self.registered = None
+        # Its order; its own GCS, if it is a head's; the GCS that has its raylet; and when that registered.
+        self.order = self.gcs = self.joined = self.registered = None
         self.node_id, self.exits = "", []
-        self.raylet_runs = self.frozen = self.joined_former_head = False
+        self.raylet_runs = self.frozen = False
+        # Its work is lost already, whatever raybootd does.
+        self.written_off = False
         self.raylet_port = 20000 + 1000 * (name != "ray")
         self.cut_off_for = 0.0
 
     def start(self, order):
         self.order = order
-        if not self.host.ray_never_starts:
+        if self.host.ray_never_starts:
+            self.host.failed("ray start", "its Ray does not start", lambda: self.alive)
+        else:
             self.world.after(START_SECONDS, self._register)
 
     def _register(self, tries=10):
@@ -54,17 +65,24 @@ class Starter:
             if tries:
                 self.world.after(0.5, self._register, tries - 1)
             else:
+                if self.world.shape.store and not self.host.agent_runs:
+                    self.host.failed(RAYLET, "its relay does not run", lambda: self.alive)
                 self.end(RAYLET, "SIGABRT", "it cannot reach GCS")
             return
         self.node_id, self.raylet_runs = f"{next(ray.ids):056x}", True
-        self.registered = self.world.now
+        self.joined, self.registered = gcs, self.world.now
         # A successor has been elected, and this node has not heard of it yet.
         followed = self.keeper.memory.get("place")
         epoch, latest = max(self.world.invariants.heads_by_epoch.items())
-        self.joined_former_head = gcs.host is not latest and followed and followed["lead"]["epoch"] < epoch
+        joined_former_head = gcs.host is not latest and followed and followed["lead"]["epoch"] < epoch
+        # With no store, a head's next GCS may have the address of the one for which this raylet was started.
+        mine, heads = self.keeper.memory.get("ray"), gcs.host.keeper.memory.get("ray")
+        missed = joined_former_head if gcs.folder else mine["session"] != heads["session"]
+        self.written_off = bool(gcs.written_off or missed)
         gcs.table[self.node_id] = self
         gcs.known.add(self.node_id)
         ray.raylets.append(self)
+        ray.ever_registered.append(self)
         self.world.tell(
             self.host.name, f"RAY {order.kind} {int(self.node_id, 16)} registers at {gcs.host.name}"
         )
@@ -74,6 +92,11 @@ class Starter:
         if self.gcs:
             return self.gcs if self.gcs.up and not self.gcs.frozen else None
         return self.world.ray.reach(self.host, self.order.gcs)
+
+    def write_off(self):
+        self.written_off = True
+        if self.gcs and not self.gcs.folder:
+            self.gcs.write_off()
 
     def _report(self):
         if self.alive and self.host.agent:
@@ -101,12 +124,16 @@ class Starter:
 
     def kill(self, why):
         self.alive = False
+        if self.gcs and not self.gcs.folder:
+            for raylet in self.gcs.table.values():
+                self.world.invariants.work_ended(raylet, f"GCS is stopped: {why}", by=self.host)
         self._raylet_gone(why)
         if self.gcs:
             self.gcs.up = False
 
     def _raylet_gone(self, why):
         if self.raylet_runs:
+            self.world.invariants.work_ended(self, why)
             self.raylet_runs = False
             self.world.ray.raylets.remove(self)
             self.world.ray.work_lost(self, why)
@@ -141,7 +168,7 @@ class Store:
 class RayWorld:
     def __init__(self, world):
         self.world, self.store, self.ids = world, Store(), itertools.count(1)
-        self.raylets, self.gcs = [], {}
+        self.raylets, self.ever_registered, self.gcs = [], [], {}
         world.after(PERIOD, self._check_health)
 
     def reach(self, host, endpoint):
@@ -172,11 +199,11 @@ class RayWorld:
         raylet = gcs.table.pop(node_id, None)
         if raylet and raylet.raylet_runs:
             self.world.tell(gcs.host.name, f"RAY marks {raylet.host.name}'s living raylet dead: {why}")
+            self.world.invariants.work_ended(raylet, f"{gcs.host.name} has it marked dead")
 
     def work_lost(self, raylet, why):
         self.world.tell(raylet.host.name, f"RAY {raylet.order.kind} {int(raylet.node_id, 16)} is gone: {why}")
         if raylet.order.kind != "bare head":
-            self.world.invariants.work_lost(raylet, why)
             for command in self.world.invariants.commands:
                 command.raylet_gone(raylet)
 
@@ -189,12 +216,16 @@ class RayWorld:
                 if gcs.unheard[node_id] >= (
                     KILLED_NODE if linked and not raylet.raylet_runs else SILENT_NODE
                 ):
+                    raylet.write_off()
                     self.mark_dead(gcs, node_id, "its own health check")
         for raylet in [raylet for raylet in self.raylets if not raylet.frozen]:
             gcs = raylet.reachable_gcs()
+            raylet.joined = gcs or raylet.joined
             raylet.cut_off_for = 0.0 if gcs else raylet.cut_off_for + PERIOD
             if gcs and raylet.node_id not in gcs.table:
+                raylet.host.failed(RAYLET, "its raylet was marked dead", lambda raylet=raylet: raylet.alive)
                 raylet.end(RAYLET, "SIGABRT", "GCS has it dead")
             elif raylet.cut_off_for >= SILENT_GCS and not self.world.shape.store:
+                raylet.write_off()
                 raylet.end(RAYLET, "SIGABRT", "GCS is gone")
         self.world.after(PERIOD, self._check_health)

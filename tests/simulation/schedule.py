@@ -1,6 +1,9 @@
 """One seeded schedule: a cluster of some shape, overlapping faults, and then the wait for it to settle."""
 
+import dataclasses
+import itertools
 import random
+from typing import NamedTuple
 
 from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
@@ -11,8 +14,8 @@ from tests.simulation.world import Shape, World
 SETTLE_WITHIN = {"serve": 60.0, "run": 150.0}
 STAYS_SETTLED = 2.0
 
-# Half of the schedules take only faults whose cost is known exactly, so that any other loss of work is caught.
-PRECISE = {
+# Half of the schedules take only these, which mostly befall one host.
+HOSTS = {
     "kill_agent": 4,
     "reload": 2,
     "freeze_agent": 5,
@@ -32,9 +35,27 @@ PRECISE = {
     "hand_over": 2,
     "restart_service": 1,
 }
-ANY = PRECISE | {"split": 8, "cut_links": 4, "block_one_way": 3, "lose_messages": 3, "stop": 1}
+ANY = HOSTS | {"split": 8, "cut_links": 4, "block_one_way": 3, "lose_messages": 3, "stop": 1}
 # One schedule in eight has these too.
 HARDWARE = {"break_gpu": 12, "raise_xid": 12}
+
+
+class Story(NamedTuple):
+    """A schedule spelled out, so that it stays the same when the dice change."""
+
+    shape: Shape
+    # Each is the second at which it comes, a method of `Faults`, a rank, a duration, and any details.
+    steps: list[tuple]
+    # The second at which each host boots.
+    boots: tuple[float, ...] = ()
+    # It chooses only which messages a bad network loses or delays, and the like.
+    jitter: int = 0
+
+    def __str__(self):
+        shape = vars(self.shape).items()
+        unusual = ", ".join(f"{name}={value!r}" for name, value in shape if value != getattr(Shape, name))
+        more = f", boots={self.boots}" * bool(self.boots) + f", jitter={self.jitter}" * bool(self.jitter)
+        return f"Story(Shape({unusual}), {self.steps}{more})"
 
 
 def shape_from(dice):
@@ -56,21 +77,50 @@ def shape_from(dice):
     )
 
 
-def play(world, dice, more_kinds):
-    faults, kinds = Faults(world), dice.choice([PRECISE, ANY]) | more_kinds
-    for host in world.hosts:
-        world.after(dice.random() * 0.5, host.power_on)
-    world.pass_time(dice.choice([0.6, 1.5, 4.0, 4.0, 4.0]))
-    over = world.now
+def details_of(kind, host, dice):
+    """What a fault needs besides its host and its duration."""
+    ranks = range(len(host.world.hosts))
+    match kind:
+        case "split":
+            return ({host.rank, *(rank for rank in ranks if dice.random() < 0.4)},)
+        case "cut_links":
+            return ([rank for rank in ranks if rank != host.rank and dice.random() < 0.5],)
+        case "block_one_way":
+            return (dice.random() < 0.5,)
+        case "lose_messages":
+            return dice.choice([0.1, 0.5]), dice.choice([0.0, 2.0])
+        case "drain":
+            return (dice.choice(ranks),)
+    return ()
+
+
+def _draw(world, dice, kinds, steps):
+    """Yields each fault when its time has come, since half of them befall whoever is head then."""
+    at = dice.choice([0.6, 1.5, 4.0, 4.0, 4.0])
     for kind in dice.choices(list(kinds), list(kinds.values()), k=dice.randint(1, 6)):
-        # Half of the faults befall a head.
+        world.pass_until(at)
         host = dice.choice(dice.choice([world.heads() or world.hosts, world.hosts]))
         seconds = dice.choice([0.5, 0.5, 3.0, 3.0, 8.0, 8.0, 14.0, 22.0])
-        getattr(faults, kind)(host, seconds)
-        over = max(over, world.now + seconds)
-        world.pass_time(dice.choice([0.0, 0.01, 0.2, 1.0, 2.5, 6.0]))
-    world.pass_time(max(0.0, over - world.now))
-    settle(world, faults.extra_time)
+        steps.append((at, kind, host.rank, seconds, *details_of(kind, host, dice)))
+        yield steps[-1]
+        at = round(at + dice.choice([0.0, 0.01, 0.2, 1.0, 2.5, 6.0]), 2)
+
+
+def _play(world, boots, steps):
+    """What went wrong, if anything did."""
+    faults, over = Faults(world), 0.0
+    for host, at in itertools.zip_longest(world.hosts, boots, fillvalue=0.0):
+        world.after(at, host.power_on)
+    try:
+        for at, kind, rank, seconds, *details in steps:
+            world.pass_until(at)
+            getattr(faults, kind)(world.hosts[rank], seconds, *details)
+            over = max(over, at + seconds)
+        world.pass_until(over)
+        settle(world, faults.extra_time)
+    except Exception as error:  # noqa: BLE001  a crash of the core is a finding like any other
+        return error
+    return None
 
 
 def settle(world, extra_time=0.0):
@@ -89,21 +139,29 @@ def settle(world, extra_time=0.0):
         world.pass_time(1.0)
 
 
+def _was_taken_out(host):
+    """By an operator's order, or for a fault that it really had. Any other must come back by itself."""
+    world, snapshot = host.world, host.agent and host.agent.loop.snapshot
+    if not (snapshot and snapshot.assignment):
+        return False
+    drained = snapshot.assignment.drain and host in world.invariants.ever_set_aside
+    return drained or (snapshot.report.quarantine and host.was_found_faulty)
+
+
 def _trouble(world):
-    """What keeps a standing cluster from being whole. An operator's own doings are undone here."""
+    """What keeps a standing cluster from being whole. What an operator would have to undo is undone here."""
     for host in world.hosts:
-        assignment = host.agent and host.agent.loop.snapshot.assignment
         if host.keeper is None and host.exits and host.exits[-1] and host.exits[-1].code == 0:
             host.power_on()
-        elif assignment and (assignment.drain or host.agent.saved.quarantine):
+        elif _was_taken_out(host):
             world.order(host.rank, "undrain", Order(node=host.name))
     if len(heads := world.heads()) != 1:
         return f"the heads are {[host.name for host in heads]}"
     for host in world.hosts:
-        snapshot = host.agent and host.agent.backlog is None and host.agent.loop.snapshot
+        snapshot = host.agent_runs and host.agent.loop.snapshot
         if not (snapshot and snapshot.in_touch and snapshot.assignment.lead.name == heads[0].name):
             return f"{host.name} does not follow {heads[0].name}"
-        if host.keeper.stop_signal or host.agent.node.life.outcome:
+        if host.keeper.is_stopping or host.keeper.memory.get("last_word"):
             return f"{host.name} is leaving"
     wanted, ready = min(world.shape.maximum or len(world.hosts), len(world.hosts)), world.ready()
     if len(ready) != wanted:
@@ -117,12 +175,35 @@ def _trouble(world):
     return ""
 
 
+def run_story(story):
+    """The world that it has played out in, and what went wrong there, if anything did."""
+    world = World(story.shape, story.jitter)
+    return world, _play(world, story.boots, story.steps)
+
+
 def run_seed(seed):
-    """The world that the seed has played out in, and what went wrong there, if anything did."""
+    """The same, and the story that the seed has chosen."""
     dice = random.Random(seed)
-    world = World(shape_from(dice), seed)
-    try:
-        play(world, dice, HARDWARE if seed % 8 == 7 else {})
-    except Exception as error:  # noqa: BLE001  a crash of the core is a finding like any other
-        return world, error
-    return world, None
+    shape = shape_from(dice)
+    kinds = dice.choice([HOSTS, ANY]) | (HARDWARE if seed % 8 == 7 else {})
+    boots = tuple(round(dice.random() * 0.5, 2) for _ in range(shape.nodes))
+    world, steps = World(shape, seed), []
+    error = _play(world, boots, _draw(world, dice, kinds, steps))
+    return world, error, Story(shape, steps, boots, seed)
+
+
+def shortened(story, promise):
+    """The same breach, with every fault and detail left out that it does not need."""
+
+    def simpler(story):
+        for index in range(len(story.steps)):
+            yield story._replace(steps=story.steps[:index] + story.steps[index + 1 :])
+        yield story._replace(boots=())
+        yield story._replace(jitter=0)
+        for name in ("maximum", "command_code", "command_is_fragile", "command_on_term", "command_seconds"):
+            yield story._replace(shape=dataclasses.replace(story.shape, **{name: getattr(Shape, name)}))
+
+    for other in simpler(story):
+        if other != story and getattr(run_story(other)[1], "promise", None) == promise:
+            return shortened(other, promise)
+    return story

@@ -1,5 +1,6 @@
 """For tests that tell one story in the simulation. The invariants are checked all the while."""
 
+from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.world import Shape, World
 
@@ -11,6 +12,21 @@ def formed(**shape):
     world.pass_time(4)
     assert heads(world) == [0]
     return world, Faults(world)
+
+
+def blame_hang_on(host):
+    """While the job's stacks stand still, a verdict may name that host, and a spare may take its place."""
+    world = host.world
+    for promise in (13, 14):
+        world.excuses.grant(promise, [host], "the job hangs there", lambda: world.stacks, parts=("job",))
+
+
+def ask(world, route, **order):
+    """The head's own answer."""
+    (head,), answers = world.heads(), []
+    world.network.call(head.agent, head, route, Order(**order), answers.append)
+    world.pass_time(0.001)
+    return answers[0]
 
 
 def heads(world):

@@ -6,12 +6,16 @@ import random
 from dataclasses import dataclass
 
 from raybootd.core.protocol.identity import Config
+from tests.simulation.evidence import Evidence
+from tests.simulation.excuses import Excuses
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.network import Network
 from tests.simulation.ray import RayWorld
 
 SILENCE = 2.0
+# Not 0, which the core may take for "never".
+START = 1000.0
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,10 @@ class World:
     def __init__(self, shape, seed=0):
         self.shape, self.config = shape, shape.config()
         self.dice = random.Random(seed)
-        # Not 0, which the core may take for "never".
-        self.now = 1000.0
+        self.now = START
         self._agenda, self._order = [], itertools.count()
-        self.lines, self.history = [], []
+        self.lines, self.history, self.verdicts = [], [], []
+        self.excuses, self.evidence = Excuses(self), Evidence(self)
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
         # By name, the answer of each node whose processes do not move; None for no answer.
         self.stacks = {}
@@ -78,6 +82,9 @@ class World:
             action(*arguments)
         self.now = end
 
+    def pass_until(self, second):
+        self.pass_time(max(0.0, START + second - self.now))
+
     def until(self, condition, limit, step=0.25):
         """False if the time ran out."""
         deadline = self.now + limit
@@ -92,7 +99,7 @@ class World:
 
     def story(self):
         return "\n".join(
-            [str(self.shape), *(f"{at - 1000:8.3f}  {who:<6} {text}" for at, who, text in self.lines)]
+            [str(self.shape), *(f"{at - START:8.3f}  {who:<6} {text}" for at, who, text in self.lines)]
         )
 
     def boot(self, *ranks):
@@ -100,7 +107,7 @@ class World:
             self.hosts[rank].power_on()
 
     def heads(self):
-        return [host for host in self.hosts if host.keeper and host.keeper.memory.get("term")]
+        return [host for host in self.hosts if host.is_head]
 
     def ready(self):
         """The hosts that say that they are ready."""

@@ -4,17 +4,11 @@ import random
 
 import pytest
 
-from raybootd.core.protocol.events import CallerRefused, Waiting
+from raybootd.core.protocol.events import CallerRefused
 from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
-from tests.simulation.stories import formed, heads, raylets, said
+from tests.simulation.stories import ask, formed, heads, raylets, said
 from tests.simulation.world import Shape, World
-
-
-def ask(world, route, **order):
-    """The head's own answer."""
-    node = world.heads()[0].agent.node
-    return node._order(route, Order(**order))
 
 
 def states(world):
@@ -34,6 +28,8 @@ def cluster(peers, hosts, seed=0, store=True):
 def take(world, faults, rank, peers):
     host = world.hosts[rank]
     host.peers = peers
+    if host.is_head and host not in host.voters():
+        world.invariants.may_step_down(host, "it is a voter no longer", lambda: host.is_head)
     if host.up:
         faults.reload(host)
     else:
@@ -56,9 +52,6 @@ def test_new_peers_take_effect_in_any_order_of_reloads_and_cost_no_work(change, 
     (before, after), dice = CHANGES[change], random.Random(seed)
     world, faults = cluster(before, 5, seed)
     kept = {rank: node for rank, node in raylets(world).items() if rank in after}
-    # A head that is no voter any more steps down, and that is no fault.
-    world.invariants.disturbed_until = float("inf")
-    world.invariants.faulted.update(world.hosts)
     for rank in dice.sample(sorted({*before, *after}), len({*before, *after})):
         take(world, faults, rank, after)
         world.pass_time(dice.choice([0.0, 0.3, 2.0, 9.0]))
@@ -85,9 +78,9 @@ def test_the_old_and_the_new_voters_never_elect_a_head_each(change, seed):
     everyone = sorted({*before, *after})
     side = dice.sample(everyone, dice.randint(1, len(everyone) - 1))
     faults.split(world.hosts[0], 80, side=set(side))
-    head = world.heads()[0].agent
-    head.node.voter.resign("the test says so", rest=False)
-    head.post(Waiting("so that the loop saves that"))
+    # A head that restarts has lost its office, and keeps its vote.
+    faults.reboot(world.heads()[0], 0)
+    world.pass_time(0.01)
     for rank in dice.sample(everyone, dice.randint(1, len(everyone))):
         take(world, faults, rank, after)
     assert not world.until(lambda: len(world.heads()) > 1, 75), world.story()
@@ -129,8 +122,6 @@ def test_a_drain_outlasts_a_power_cut_of_every_host_and_degrades_nothing():
 
 def test_a_removed_host_stops_stays_away_and_can_be_taken_back():
     world, faults = formed(nodes=4, minimum=4)
-    world.invariants.stop_asked = True
-    world.invariants.may_lose_work.add(world.hosts[3])
     world.order(1, "remove", Order(node="node3", user="ada"))
     world.pass_time(5)
     faults.reboot(world.hosts[0], 15)
@@ -142,7 +133,7 @@ def test_a_removed_host_stops_stays_away_and_can_be_taken_back():
     ] * 2
     status = ask(world, "status")
     assert (status.state, status.missing, status.summary, len(status.nodes)) == ("ready", [], "3/3 nodes", 3)
-    assert "ada ran `raybootd remove node3`" in [record.message for _, _, record in world.history]
+    assert ("command", "node3", "ada") in [(one.kind, one.node, one.user) for _, _, one in world.history]
     world.order(1, "undrain", Order(node="node3"))
     world.pass_time(1)
     world.hosts[3].power_on()
@@ -163,9 +154,9 @@ def test_a_peer_that_never_came_has_a_target_until_it_is_removed():
 
 def test_a_voter_that_cannot_use_the_store_is_no_successor():
     world, _ = formed(store=True)
-    world.invariants.faulted.update(world.hosts)
     for host in world.hosts[1:]:
         host.store_problem = "cannot use the head store: Permission denied"
+        host.failed("head store", "it cannot use the store", lambda host=host: host.store_problem)
     world.pass_time(8)
     status = ask(world, "status")
     assert (status.failover_possible, status.nodes[1].reason) == (False, world.hosts[1].store_problem)
@@ -182,8 +173,7 @@ def test_hosts_that_are_not_listed_are_forgotten_once_they_have_gone():
     faults.reboot(world.hosts[3], 10_000)
     world.pass_time(600)
     assert states(world)["node3"] == "lost"
-    roster = world.heads()[0].agent.node.head.roster
-    roster.forget_departed(world.now + 3600)
+    world.pass_time(3010)
     assert list(states(world)) == ["node0", "node1", "node2"]
 
 
@@ -194,8 +184,6 @@ def kinds(world):
 @pytest.mark.parametrize("order", ["drain", "remove"])
 def test_a_voter_that_was_set_aside_is_not_elected_for_booting_long_before_the_others(order):
     world, faults = formed(store=True)
-    world.invariants.stop_asked = True
-    world.invariants.excuse_all()
     world.order(0, "handover", Order(node="node2"))
     world.pass_time(8)
     world.order(2, order, Order(node="node0"))
@@ -213,9 +201,6 @@ def test_a_voter_that_was_set_aside_is_not_elected_for_booting_long_before_the_o
 
 def test_a_drain_outlasts_a_move_of_the_only_voter():
     world, faults = cluster((0, 1), 4)
-    world.invariants.disturbed_until = float("inf")
-    world.invariants.faulted.update(world.hosts)
-    world.invariants.may_lose_work.add(world.hosts[3])
     world.hosts[3].power_on()
     world.pass_time(5)
     world.order(0, "drain", Order(node="node3"))
@@ -223,7 +208,7 @@ def test_a_drain_outlasts_a_move_of_the_only_voter():
     for rank in range(4):
         take(world, faults, rank, (1, 2))
     world.pass_time(20)
-    assert (heads(world), world.heads()[0].agent.node.head.roster.drained) == ([1], {"node3"})
+    assert (heads(world), states(world)["node3"]) == ([1], "drained")
 
 
 def test_the_history_says_that_the_cluster_works_again_though_the_head_has_reloaded_meanwhile():

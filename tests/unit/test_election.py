@@ -4,7 +4,7 @@ import pytest
 
 from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
-from tests.simulation.stories import attempts, epochs, formed, heads
+from tests.simulation.stories import ask, attempts, epochs, formed, heads
 from tests.simulation.world import SILENCE, Shape, World
 
 
@@ -51,7 +51,7 @@ def test_a_head_stays_without_its_voters():
         faults.reboot(host, 1000)
     world.pass_time(100)
     assert heads(world) == [0]
-    assert not world.hosts[0].agent.node.head.failover_possible
+    assert not ask(world, "status").failover_possible
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,6 @@ def test_a_head_stays_without_its_voters():
 )
 def test_a_voter_that_alone_has_lost_the_head_disturbs_no_one(kind, pairs):
     world, _ = formed()
-    world.invariants.may_lose_work.add(world.hosts[1])
-    world.invariants.faulted.add(world.hosts[1])
     setattr(world.network, kind, pairs)
     world.network.changed()
     world.pass_time(100)
@@ -80,7 +78,7 @@ def test_when_two_heads_meet(store, with_the_old_head, stays):
     assert heads(world) == ([1] if store else [0, 1])
     world.pass_time(15)
     assert heads(world) == [stays]
-    assert world.hosts[stays].agent.node.voter.election.unconfirmed <= 1
+    assert world.evidence.unconfirmed(world.hosts[stays]) <= 2
 
 
 def test_voters_that_were_cut_off_give_the_head_a_moment_when_the_network_returns():

@@ -8,7 +8,7 @@ from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
 from tests.simulation.ray import START_SECONDS
 from tests.simulation.schedule import settle
-from tests.simulation.stories import attempts, epochs, exits, formed, heads, raylets, said
+from tests.simulation.stories import ask, attempts, epochs, exits, formed, heads, raylets, said
 from tests.simulation.world import Shape, World
 
 LONG_RUN = {"mode": "run", "minimum": 2, "retries": 1, "command_seconds": 40, "command_is_fragile": False}
@@ -42,7 +42,7 @@ def test_with_a_store_a_head_without_its_voters_shows_them_lost_and_keeps_their_
     for host in world.hosts[1:]:
         faults.isolate(host, 20)
     world.pass_time(10)
-    assert world.hosts[0].agent.node.head.roster.missing() == ["node1", "node2"]
+    assert ask(world, "status").missing == ["node1", "node2"]
     world.pass_time(10)
     settle(world)
     assert raylets(world) == before
@@ -63,7 +63,7 @@ def test_the_command_stops_before_the_next_attempt_though_the_heads_agent_is_fro
     faults.isolate(world.hosts[0], 1000)
     world.pass_time(25)
     assert attempts(world) == [(0, 0), (1, 1)]
-    assert said(world, "whose lease has run out") == ["node0"]
+    assert world.hosts[0].keeper.children["command"].lease_expired
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_ray_that_never_becomes_ready_is_started_again():
     world, faults = formed()
     faults.hang_ray_start(world.hosts[2], 5)
     settle(world, faults.extra_time)
-    assert said(world, "(fault) node2: Ray did not become ready within 2m; starting Ray again") == ["node2"]
+    assert said(world, "Ray did not become ready within 2m; starting Ray again") == ["node2"]
 
 
 def test_a_head_that_cannot_start_ray_on_its_full_disk_resigns():
@@ -116,24 +116,18 @@ def test_a_head_without_descriptors_blames_no_one():
     before = raylets(world)
     faults.run_out_of_descriptors(world.hosts[0], 30)
     # Nothing has happened to node1, but it cannot renew its poll.
-    world.network.firewalls.add((1, 0))
+    faults.block_one_way(world.hosts[1], 20, inward=False, others=[0])
     faults.reload(world.hosts[1])
-    world.pass_time(20)
-    world.network.firewalls.clear()
-    world.pass_time(10)
+    world.pass_time(30)
     settle(world)
     assert said(world, "calls to GCS fail (UNAVAILABLE)") == ["node0"]
     assert raylets(world) == before
 
 
 def test_a_report_that_comes_after_a_later_one_changes_nothing():
-    world = World(Shape())
-    world.boot()
-    world.pass_time(1)
-    member, early = world.hosts[2].agent, world.hosts[2].agent.calls["poll"].message
-    world.pass_time(3)
+    world, faults = formed()
     before = raylets(world)
-    world.network.call(member, world.hosts[0], "join", early, print)
+    faults.repeat_old_report(world.hosts[2])
     world.pass_time(5)
     assert raylets(world) == before
 
@@ -151,8 +145,6 @@ def test_stop_without_a_head_stops_every_node():
 def test_a_spare_that_becomes_head_does_not_take_the_cluster_past_its_maximum(store):
     world, _ = formed(minimum=2, maximum=2, store=store)
     before = raylets(world)
-    if not store:
-        world.invariants.excuse_all()
     world.order(0, "handover", Order(node="node2"))
     world.pass_time(10)
     assert (heads(world), len(raylets(world))) == ([2], 2)
@@ -164,7 +156,7 @@ def test_a_node_that_is_stopped_while_the_heads_agent_restarts_still_drains_and_
     faults.reload(world.hosts[0])
     faults.restart_service(world.hosts[1], 0)
     world.pass_time(10)
-    assert (said(world, "it has drained"), said(world, "(verdict)")) == (["node1"], [])
+    assert (said(world, "it has drained"), world.verdicts) == (["node1"], [])
 
 
 def test_a_run_that_never_forms_because_of_a_full_disk_names_it_on_every_node():

@@ -21,6 +21,10 @@ def working(world):
     return sorted(raylet.host.rank for raylet in world.ray.raylets_of(world.heads()[0]))
 
 
+def blamed(world):
+    return {(host.exits[-1].fault.node, host.exits[-1].fault.text) for host in world.hosts}
+
+
 def spare_of(world):
     return next(host for host in world.hosts if host.rank not in working(world))
 
@@ -40,7 +44,7 @@ def test_a_quarantine_outlasts_a_reload_and_a_reboot_until_undrain_finds_the_hos
     assert (quarantined(world), said(world, "stays quarantined: GPU 1 is lost")) == ([host.rank], ["node0"])
     world.order(spare.rank, "undrain", Order(node=host.name))
     world.pass_time(1)
-    assert (quarantined(world), host.agent.loop.snapshot.not_ready) == ([], "a spare, waiting for a place")
+    assert (quarantined(world), host.agent.loop.snapshot.assignment.role) == ([], "spare")
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -50,7 +54,7 @@ def test_a_node_that_fails_at_the_start_never_joins(rank):
     world.boot()
     world.pass_time(10)
     assert (quarantined(world), len(working(world))) == ([rank], 2)
-    assert f"node{rank}" not in said(world, "registers at")
+    assert world.hosts[rank] not in [raylet.host for raylet in world.ray.ever_registered]
 
 
 @pytest.mark.parametrize("at_the_start", [True, False])
@@ -88,7 +92,7 @@ def test_a_command_that_fails_before_the_poll_still_gets_the_right_last_line():
     world, faults = formed(mode="run", voters=1)
     faults.break_gpu(world.hosts[2], 1000)
     settle(world)
-    assert {line.partition(";")[0] for _, line in exits(world)} == {"node2: GPU 1 is lost"}
+    assert blamed(world) == {("node2", LOST_GPU.text)}
 
 
 @pytest.mark.parametrize(("severity", "runs"), [("program", 1), ("contained", 2)])
@@ -107,7 +111,7 @@ def test_the_xid_stays_the_verdict_though_the_gpu_is_then_found_lost_too():
     faults.raise_xid(world.hosts[2], 1000)
     world.hosts[2].findings = (XID_79, LOST_GPU)
     settle(world)
-    assert {line.partition(";")[0] for _, line in exits(world)} == {f"node2: {XID_79.text}"}
+    assert blamed(world) == {("node2", XID_79.text)}
 
 
 def test_a_spares_bad_gpu_does_not_excuse_the_commands_own_failure():
@@ -117,11 +121,8 @@ def test_a_spares_bad_gpu_does_not_excuse_the_commands_own_failure():
     own = HealthFinding("program", "GPU 0 failed (Xid 31)", 31, True, "nvidia")
     faults.break_gpu(world.hosts[working(world)[1]], 1, own)
     settle(world)
-    assert (len(attempts(world)), len(quarantined(world)), "(Xid 31); then" in exits(world)[0][1]) == (
-        1,
-        1,
-        True,
-    )
+    assert (len(attempts(world)), len(quarantined(world))) == (1, 1)
+    assert {text for _, text in blamed(world)} == {own.text}
 
 
 def test_what_is_ignored_is_only_recorded():
@@ -129,7 +130,7 @@ def test_what_is_ignored_is_only_recorded():
     before = raylets(world)
     faults.break_gpu(world.hosts[1], 1000, LOST_GPU)
     world.pass_time(10)
-    assert (raylets(world), said(world, "only recorded"), said(world, "(verdict)")) == (before, ["node1"], [])
+    assert (raylets(world), said(world, "only recorded"), world.verdicts) == (before, ["node1"], [])
 
 
 def test_a_host_that_is_the_first_failure_three_times_is_quarantined():

@@ -15,7 +15,7 @@ from raybootd.core.protocol.stacks import Frame, Group, NodeStacks, Stack
 from raybootd.host.stacks import loops, watch
 from raybootd.host.stacks.processes import JobProcess
 from tests.conftest import need
-from tests.simulation.stories import attempts, exits, formed, said
+from tests.simulation.stories import attempts, blame_hang_on, exits, formed, said
 
 
 def worker(node, function, collective=False, state="busy", line=1):
@@ -190,7 +190,7 @@ def test_under_yama_each_python_process_and_its_forks_consent_to_the_keeper(tmp_
 
 
 def hang(world, odd="node1"):
-    world.invariants.faulted.add(world.hosts[int(odd[4:])])
+    blame_hang_on(world.hosts[int(odd[4:])])
     world.stacks = {host.name: waiting(host.name) for host in world.hosts} | {odd: worker(odd, "load_batch")}
 
 
@@ -230,7 +230,6 @@ def test_a_process_that_cannot_be_read_is_named_once_as_the_reason_for_silence()
 
 def test_a_timeout_moves_the_next_attempt_to_the_spare_and_the_last_ends_all():
     world, _ = formed(mode="run", minimum=2, maximum=2, retries=1, command_seconds=400, stall_timeout=30)
-    world.invariants.excuse_all()
     hang(world)
     world.pass_time(50)
     assert (attempts(world), [host.rank for host in world.ready()]) == ([(0, 0), (0, 1)], [0, 2])

@@ -35,6 +35,11 @@ class SharingProof:
         self._proven = False
         self._since: float | None = None
 
+    @property
+    def is_new(self) -> bool:
+        """Nothing has been looked at since this agent began, or was head."""
+        return self._head is None
+
     def forget(self) -> None:
         self.doubt, self._head = "", None
 
@@ -115,6 +120,9 @@ class HeadStore:
             await context.until(lambda snapshot: snapshot.is_head or self._beating_head(), HEAD_WAIT)
         while found := self._beating_head():
             head, session = found
+            if proof.is_new:
+                text = f"has yet to see in the head store what {head.name} writes"
+                context.post(StoreProved(text, pending=True))
             beat = await self._proof_lane.run(self._store.beat, session)
             if proof.saw(head, beat, time.monotonic()):
                 return

@@ -7,11 +7,12 @@ from raybootd.core.protocol.silence import FROZEN_AFTER, PROBE_PERIOD, SELF_SUSP
 
 
 def probed(
-    roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False
+    roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False, alone: bool = False
 ) -> list[Consequence]:
     """One round of probes of the agent and raylet of members that hold no poll.
 
     With `cut_off`, the silence may be this head's own, and a successor would inherit whatever it tells Ray.
+    With `alone`, no majority confirms this head, so it waits as long for the others as the voters wait for it.
     """
     effects: list[Consequence] = []
     sent = (rank for rank, probes in results.items() if Probe.NOT_SENT not in probes)
@@ -28,7 +29,8 @@ def probed(
             )
     timeout = roster.limits.silence_timeout
     others = sum(not member.gone for member in roster.members.values()) - 1 if suspects else 0
-    if others >= 3 and sum(member.silent > 0 for member in suspects) * 2 > others:
+    most_are_silent = others >= 3 and sum(member.silent > 0 for member in suspects) * 2 > others
+    if most_are_silent or (alone and not cut_off):
         timeout *= SELF_SUSPICION
     for member in suspects:
         if cut_off and member.silent and member.report.node_id not in ("", member.dead):

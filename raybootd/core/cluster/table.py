@@ -35,7 +35,7 @@ class Table:
         # Raylets that the head is trying to reach, with the tries that have failed.
         self._reaching: dict[str, int] = {}
         self._probing: ProbeMembers | None = None
-        self._probe_at = math.inf
+        self._probed_at, self._probe_at = 0.0, math.inf
         self._unheard_before: set[int] = set()
         self._unclaimed_before: set[str] = set()
 
@@ -193,6 +193,7 @@ class Table:
         suspects = [member for member in members if member.rank in self._unheard_before or member.silent]
         self._unheard_before, self._probe_at = set(roster.seats.unheard), math.inf
         if suspects:
+            self._probed_at = self._turn.now
             self._probing = ProbeMembers(
                 {m.rank: (m.report.address, m.report.port, m.report.raylet_port) for m in suspects}
             )
@@ -205,10 +206,14 @@ class Table:
         if probed.asked is not self._probing:
             return False
         self._probing = None
+        config, election, results = self._turn.config, self._turn.seen.election, dict(probed.results)
+        # A voter that has answered a beat is not silent, whatever has become of the probes.
+        for rank, at in election.answered_at.items():
+            if at > self._probed_at and rank in results:
+                results[rank] = Probe.ACCEPTS_BUT_NO_REPLY, results[rank][1]
+        alone = election.unconfirmed > config.silence_timeout / 4
         # Without a store, no successor inherits this head's table.
-        config = self._turn.config
-        cut_off = config.store and self._turn.seen.election.unconfirmed > config.silence_timeout / 4
-        effects = probing.probed(self._roster, probed.results, cut_off)
+        effects = probing.probed(self._roster, results, cut_off=alone and config.store, alone=alone)
         self._rendezvous.apply(effects)
         self._probe()
         return bool(effects or self._roster.touched)

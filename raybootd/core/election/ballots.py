@@ -124,7 +124,7 @@ class Election:
         self._acks: dict[int, VoterRequest] = {}
         self._led_since = 0
         # When each of the last few beats was first sent.
-        self._beats_sent: dict[int, float] = {}
+        self._beats_sent: dict[int, float] = {0: now}
         # When this head sent the last beat that a majority has confirmed. Its lease counts from then.
         self.confirmed_at = -math.inf
 
@@ -163,6 +163,9 @@ class Election:
     def successors(self, now: float) -> list[int]:
         """The other voters that answer and could be head."""
         return sorted(rank for rank, reply in self._fresh(now).items() if reply.eligible)
+
+    def answered_at(self) -> dict[int, float]:
+        return {rank: at for rank, (_, at) in self._replies.items()}
 
     def hears_majority(self, now: float) -> bool:
         return 1 + len(self._fresh(now)) >= self.rules.majority

@@ -86,6 +86,7 @@ class Voter:
         self._accused: tuple[Leader, Fault, float] | None = None
         # When to ask the former voters, and to prove the store, next; never, while that is under way.
         self._ask_former_at = self._prove_store_at = 0.0
+        self._proof_pending = False
 
     @property
     def _head(self) -> Leader | None:
@@ -112,6 +113,7 @@ class Voter:
             decisions_are_safe=not leads
             or (election.decisions_are_safe and stored.decisions == election.record.decisions),
             confirmed_at=election.confirmed_at,
+            answered_at=election.answered_at() if leads else {},
             unconfirmed=election.unconfirmed if leads else 0.0,
         )
 
@@ -187,8 +189,9 @@ class Voter:
         self._prove_store_at = turn.now + STORE_PROOF_PERIOD
         turn.wake_at(self._prove_store_at)
         self._store_problem = proof.error
-        if proof.error and not before:
+        if proof.error and not proof.pending and (not before or self._proof_pending):
             turn.note(Fault(turn.name, "head store", proof.error, minor=True), "it cannot take over as head")
+        self._proof_pending = proof.pending
         return proof.error != before
 
     # What the other deciders ask of a head

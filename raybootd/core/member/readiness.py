@@ -91,6 +91,8 @@ class Readiness:
         self._turn, self._bring_up = turn, bring_up
         self._progress_shown = self._status_told = ""
         self._ready_said = not turn.me.first_agent
+        # A node that has joined before is not late because its new agent has no keys yet.
+        self._waits_since = turn.now if turn.seen.link.assignment else turn.me.started
 
     def view(self) -> dict[str, float]:
         return self._bring_up
@@ -117,7 +119,7 @@ class Readiness:
     def give_up_in_time(self) -> None:
         """For a node that is still without its keys. After that, the link to the head keeps the deadline."""
         turn, limit = self._turn, self._turn.config.join_timeout
-        if turn.config.mode == "run" and turn.waited_until(turn.me.started + limit):
+        if turn.config.mode == "run" and turn.waited_until(self._waits_since + limit):
             turn.ask(
                 End(Outcome(UNAVAILABLE, f"gave up after {show_duration(limit)}: {progress(turn.seen)}"))
             )

@@ -118,6 +118,8 @@ class FormerVotersAnswered(Event, frozen=True):
 
 class StoreProved(Event, frozen=True):
     error: str = ""
+    # The error says only that the proof is not complete yet, which is no fault.
+    pending: bool = False
 
 
 # The member

@@ -140,6 +140,8 @@ class ElectionView(View, frozen=True, kw_only=True):
     # When it sent the last beat that a majority confirmed; and how long ago that is, counted in beats.
     confirmed_at: float = -math.inf
     unconfirmed: float = 0.0
+    # When each of the other voters last answered.
+    answered_at: dict[int, float] = {}
 
 
 class ServicesView(View, frozen=True, kw_only=True):

@@ -163,7 +163,8 @@ class Run(Struct):
     def _claiming(self, facts: ClusterFacts, policy: Policy, now: float) -> list[Move]:
         if facts.stop_signal:
             return self._finish(_stopped_early(facts))
-        if self._stored(facts) and facts.unconfirmed < policy.lease and facts.session:
+        # A lease that is nearly over might end before the next beat could renew it.
+        if self._stored(facts) and facts.unconfirmed < policy.lease / 2 and facts.session:
             self.phase, self.deadline, self.session = "running", None, facts.session
             return [StartCommand(self.attempt)]
         if self._expired(now):

@@ -26,6 +26,7 @@ from raybootd.core.work.left_jobs import LeftJobs
 from raybootd.core.work.stall import Stall
 
 LAST_OUTPUT = 1.0
+LOOK_AGAIN = 0.25
 # Hosts that start together come within this of each other. A run that cannot succeed waits for them, to tell them.
 STRAGGLERS = 10.0
 
@@ -115,6 +116,8 @@ class Command:
                 turn.wake_at(run.deadline)
             if not self.policy.final(run.attempt):
                 turn.wake_at(self._confirmed_at() + self.policy.lease)
+        if run.phase == "claiming":
+            turn.wake_at(turn.now + LOOK_AGAIN)  # nothing else tells when a beat has been confirmed
         if run.phase == "running":
             self._keep_running()
             self.stall.decide()
