@@ -35,7 +35,7 @@ def gang(args: Arguments) -> int:
     cluster = access.find(args.flags)
     if not cluster.folders:
         raise UsageError("`gang` is a Ray driver, so it must run on one of the cluster's hosts")
-    driver.adopt(cluster.variables())
+    driver.join(cluster.variables())
     from raybootd.jobs.gang import Gang
 
     return Gang(replicas, args.timeout).run()

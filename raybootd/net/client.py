@@ -11,7 +11,16 @@ import msgspec
 
 from raybootd.core.hostlist import join_port
 from raybootd.net import probes
-from raybootd.net.signing import RECIPIENT, OtherSecret, Signer, Stale, Unreachable, handshake_failed
+from raybootd.net.signing import (
+    CLUSTER,
+    RECIPIENT,
+    OtherSecret,
+    Signer,
+    Stale,
+    Unreachable,
+    handshake_failed,
+    other_cluster,
+)
 
 CONNECT_TIMEOUT = 0.9
 # aiohttp counts the handshake in, and a head that thousands call at once is slow with it.
@@ -54,7 +63,23 @@ class Client:
         for signer in earlier:
             with contextlib.suppress(OtherSecret):
                 return await self._call(signer, host, port, path, message, kind, timeout)
-        return await self._call(last, host, port, path, message, kind, timeout)
+        try:
+            return await self._call(last, host, port, path, message, kind, timeout)
+        except OtherSecret:
+            if self._encrypts:
+                await self._check_cluster(last, join_port(host, port))
+            raise
+
+    async def _check_cluster(self, signer: Signer, who: str) -> None:
+        """A certificate depends on the secret and on the cluster's name. Every refusal shows that name."""
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with (
+                asyncio.timeout(CONNECT_TIMEOUT),
+                self._session.get(f"http://{who}/v1/status") as response,
+            ):
+                theirs = response.headers.get(CLUSTER, signer.cluster)
+            if theirs != signer.cluster:
+                raise other_cluster(who, theirs, signer.cluster)
 
     async def _call(
         self, signer: Signer, host: str, port: int, path: str, message: object, kind: type[T], timeout: float

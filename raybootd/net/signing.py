@@ -45,6 +45,10 @@ class NeedsTls(Foreign):
     pass
 
 
+def other_cluster(who: str, theirs: str, ours: str) -> Foreign:
+    return Foreign(f"{who} is of the cluster {theirs[:64]!r}, not {ours!r}; give the same --cluster")
+
+
 def handshake_failed(who: str, error: OSError) -> RaybootdError:
     """What a failure of TLS with that agent means."""
     reason = getattr(error, "reason", None)
@@ -94,10 +98,7 @@ class Signer(NamedTuple):
             case "starting":
                 raise Unreachable(f"{who} has no secret yet", refused=True)
             case "cluster":
-                theirs = headers.get(CLUSTER, "")[:64]
-                raise Foreign(
-                    f"{who} is of the cluster {theirs!r}, not {self.cluster!r}; give the same --cluster"
-                )
+                raise other_cluster(who, headers.get(CLUSTER, ""), self.cluster)
             case "format":
                 raise Foreign(f"{who} runs a raybootd with another message format; install the same version")
             case "secret":

@@ -13,6 +13,7 @@ from raybootd.host import devices
 from raybootd.host.checks import Finding
 from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
+from raybootd.rayctl import no_node
 from raybootd.rayctl.node_variables import MARK
 
 _REPLACED = {
@@ -31,6 +32,7 @@ _OWN_VARIABLES = (
     OWNER,
     MARK,
     *(f"RAYBOOTD_{name}" for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING")),
+    no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )
 

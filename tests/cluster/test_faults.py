@@ -64,7 +64,7 @@ def test_what_ray_can_live_without_comes_back_and_costs_no_work(net):
         old = net[index].kill(process, number)
         net.agents[index].says(f"was killed by {number.name}; starting it again")
         until(lambda: net[index].pid(process) != old)
-    until(lambda: net[1].get("/api/gcs_healthz", "http://10.77.0.10:8265")[0] == 200)
+    until(lambda: net[1].get("/api/gcs_healthz", "http://127.0.0.1:8265")[0] == 200)
     assert net[0].driver("counters.py", "kill", "node0", "node1") == {
         name: [pid, 2] for name, (pid, _) in before.items()
     }
