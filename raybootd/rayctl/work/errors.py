@@ -37,7 +37,8 @@ def gist(text: str) -> str:
 def of_task(error: Any) -> tuple[FailureKind, str] | None:
     """None for what the job or its end has brought about, such as a task that was cancelled or an actor killed."""
     kind = error.DESCRIPTOR.fields_by_name["error_type"].enum_type.values_by_number.get(error.error_type)
-    if kind is None or error.error_message.startswith(names.JOB_FINISHED):
+    # The first kind is also what an account with nothing in it reads as.
+    if kind is None or not error.ListFields() or error.error_message.startswith(names.JOB_FINISHED):
         return None
     if kind.name == "ACTOR_DIED":
         return _of_actor(error.actor_died_error)

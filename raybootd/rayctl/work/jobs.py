@@ -49,10 +49,12 @@ def assemble(tables: Tables, now: float) -> tuple[ObservedJob, ...]:
     submitted: dict[str, list[Driver]] = defaultdict(list)
     owners, jobs = {}, []
     for driver in tables.drivers:
-        owners[driver.id] = driver.submission if driver.submission in tables.submissions else driver.id
-        if driver.submission in tables.submissions:
-            submitted[driver.submission].append(driver)
+        # An id may have been deleted, and used again.
+        if (of := tables.submissions.get(driver.submission)) and (driver.alive or driver.ended >= of.started):
+            owners[driver.id] = of.id
+            submitted[of.id].append(driver)
         else:
+            owners[driver.id] = driver.id
             jobs.append(_of_driver(driver))
     supervisors = {actor.supervises: actor for actor in tables.actors if actor.detached and actor.supervises}
     for id, submission in tables.submissions.items():
@@ -134,8 +136,11 @@ def _holds(tables: Tables, owners: dict[str, str]) -> dict[str, dict[str, Holdin
     alive = {driver.id for driver in tables.drivers if driver.alive and not driver.internal}
     # A detached actor's own actors, tasks and groups live for as long as it does.
     alive |= {one.job for one in tables.actors if one.detached and not (one.helper or one.supervises)}
+    # Serve's controller, and the proxy beside it, follow the head by themselves.
+    heads = {one.node_id for one in tables.actors if one.detached and one.kind == names.SERVE_CONTROLLER}
     for actor in tables.actors:
-        if actor.helper or not actor.node_id:
+        follows = actor.node_id in heads and actor.kind in (names.SERVE_CONTROLLER, names.SERVE_PROXY)
+        if actor.helper or follows or not actor.node_id:
             continue
         if id := actor.supervises:
             if actor.gpus and id in tables.submissions and not tables.submissions[id].over:

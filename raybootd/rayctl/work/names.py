@@ -57,6 +57,7 @@ CLIENT_SERVER = "ray.util.client.server"
 # What GCS writes on the tasks of a driver that has ended.
 JOB_FINISHED = "Job finishes"
 
+SERVE_CONTROLLER, SERVE_PROXY = "ServeController", "ProxyActor"
 TRAIN_WORKER = "RayTrainWorker"
 # Each of Ray Train's workers calls this once for each report.
 TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
@@ -82,8 +83,8 @@ POLLED_CLASSES = (
     "PreemptionWatcher",
     "DatasetManager",
     "NodeMonitor",
-    "ServeController",
-    "ProxyActor",
+    SERVE_CONTROLLER,
+    SERVE_PROXY,
 )
 POLLED_METHODS = ("__ray_ready__", "__ray_terminate__", "ping", "check_health")
 
@@ -91,4 +92,11 @@ POLLED_METHODS = ("__ray_ready__", "__ray_terminate__", "ping", "check_health")
 JOB_CONFIG = "ray.job_config:JobConfig.__init__"
 SUBMIT_JOB = "ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job"
 CONNECT = "ray._private.worker:connect"
-SUPERVISORS_NODE = "ray.dashboard.modules.job.job_manager:get_head_node_id"
+PLACE_SUPERVISOR = "ray.dashboard.modules.job.job_manager:JobManager._get_label_selector"
+CREATE_ACTOR = "ray.actor:ActorClass._remote"
+# And those that are only called.
+SESSION_FOLDER = "ray._private.node:Node.get_session_dir_path"
+DRAINING_NODES = "ray._private.state:state.get_draining_nodes"
+
+HEAD_RESOURCE = "node:__internal_head__"
+NODE_ID_LABEL = "ray.io/node-id"

@@ -90,7 +90,9 @@ class WorkReader:
 
     async def _read_tables(self, thorough: bool) -> None:
         known = self._tables
-        await self._if_due("jobs", self._read_jobs)
+        if not await self._if_due("jobs", lambda: self._read_jobs(thorough)):
+            # Old answers must not stand in for a GCS that has gone.
+            await self._gcs.values(names.JOBS_NAMESPACE, [names.JOB_KEY])
         # Nothing new can begin without a driver, a supervisor or a detached actor.
         busy = (
             thorough
@@ -110,11 +112,11 @@ class WorkReader:
             await self._if_due("steps", self._read_steps)
             await self._if_due("failures", self._read_failures)
 
-    async def _read_jobs(self) -> None:
+    async def _read_jobs(self, thorough: bool) -> None:
         known = self._tables
         ids = await tables.submission_ids(self._gcs)
         # One that has ended stays as it is, unless it is deleted and its id used again.
-        active = {actor.supervises for actor in known.actors}
+        active = set(ids) if thorough else {actor.supervises for actor in known.actors}
         active |= {driver.submission for driver in known.drivers if driver.alive}
         settled = {
             id: one for id in ids if (one := known.submissions.get(id)) and one.over and id not in active

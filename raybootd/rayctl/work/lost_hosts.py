@@ -1,0 +1,58 @@
+"""Telling the drivers and workers of this node which nodes GCS has marked dead. `dead_calls` acts on that."""
+
+import asyncio
+import contextlib
+import os
+import random
+from collections.abc import Callable
+from pathlib import Path
+
+from raybootd.core.protocol.ray_names import BARE_LABEL
+from raybootd.host.threads import Lane
+from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.work import names
+from raybootd.rayctl.work.connection import Connection
+from raybootd.rayctl.work.dead_calls import FILE
+
+RETRY = 1.0
+# Twice what GCS remembers.
+MOST_KEPT = 2000
+_DEAD = 1
+
+
+async def announce(gcs: Callable[[], Rpc | None], logs: Callable[[], str], disk: Lane) -> None:
+    """For as long as this node's Ray runs. `gcs` is None until it has joined; `logs` is its log folder."""
+    while True:
+        if server := gcs():
+            with contextlib.suppress(RayError, OSError):
+                await _follow(Connection(server), Path(logs()).with_name(FILE), disk)
+        # A thousand agents lose their GCS at the same moment.
+        await asyncio.sleep(RETRY * random.uniform(0.5, 1.5))
+
+
+async def _follow(gcs: Connection, file: Path, disk: Lane) -> None:
+    lines: list[str] = []
+    asked = False
+    async with contextlib.aclosing(gcs.subscribe(names.NODE_CHANNEL)) as batches:
+        async for batch in batches:
+            news = (message.node_address_and_liveness_message for message in batch)
+            selectors = [{"node_id": node.node_id} for node in news if node.state == _DEAD]
+            # At first it asks for all: a new head marks the old one's host dead before anybody has subscribed.
+            if asked and not selectors:
+                continue
+            reply, asked = (
+                await gcs.call(names.GET_NODES, state_filter="DEAD", node_selectors=selectors),
+                True,
+            )
+            # A bare head's host may live on. If it does not, the worker beside it is marked dead too.
+            if dead := [node for node in reply.node_info_list if BARE_LABEL not in node.labels]:
+                lines += (f"{node.node_id.hex()} {node.node_manager_address}\n" for node in dead)
+                del lines[:-MOST_KEPT]
+                await disk.run(_write, file, "".join(lines))
+
+
+def _write(file: Path, text: str) -> None:
+    new = file.with_suffix(f".{os.getpid()}")
+    new.write_text(text)
+    new.chmod(0o644)  # for other users' drivers
+    new.replace(file)

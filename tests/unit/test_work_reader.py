@@ -1,0 +1,360 @@
+"""The record of the work, against a stand-in for GCS; and what it uses of Ray, against Ray."""
+
+import asyncio
+import json
+import os
+import pkgutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import grpc
+import psutil
+import pytest
+
+from raybootd.core.work.observed import Holding, ObservedJob
+from raybootd.rayctl import internals
+from raybootd.rayctl.environment import STORE_SINCE, ray_version
+from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.work import control, errors, names, placement, sockets, tasks, user
+from raybootd.rayctl.work.messages import DESCRIPTORS, messages, publisher
+from raybootd.rayctl.work.reader import WorkReader
+from raybootd.rayctl.work.steps import Steps
+from tests.conftest import need_module
+
+NODE = b"\x07" * 28
+ONE, TWO = b"\x01\0\0\0", b"\x02\0\0\0"
+
+
+class Gcs(grpc.GenericRpcHandler):
+    def __init__(self):
+        self.jobs, self.actors, self.finished, self.kv = [], [], [], {}
+        self.calls, self.broken, self.stored = [], None, 0
+
+    def service(self, details):
+        name = details.method.rpartition("/")[2]
+
+        async def answer(request, context):
+            self.calls.append(name)
+            if name == self.broken or not hasattr(self, name):
+                await context.abort(grpc.StatusCode.UNAVAILABLE)
+            fields = getattr(self, name)(messages()[f"{name}Request"].FromString(request))
+            return messages()[f"{name}Reply"](**fields).SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(answer)
+
+    def GetAllJobInfo(self, request):
+        return {"job_info_list": self.jobs}
+
+    def InternalKVKeys(self, request):
+        return {"results": list(self.kv)}
+
+    def InternalKVMultiGet(self, request):
+        return {"results": [{"key": key, "value": self.kv[key]} for key in request.keys if key in self.kv]}
+
+    def GetAllActorInfo(self, request):
+        return {"actor_table_data": self.actors if request.filters.state == 2 else []}
+
+    def GetAllPlacementGroup(self, request):
+        return {}
+
+    def GetTaskEvents(self, request):
+        filters = request.filters
+        jobs, calls = (
+            {one.job_id for one in filters.job_filters},
+            {one.task_name for one in filters.task_name_filters},
+        )
+        found = [
+            event
+            for event in reversed(self.finished)
+            if [one.state for one in filters.state_filters] == ["FINISHED"]
+            and event["job_id"] not in jobs
+            and event["task_info"]["name"] not in calls
+        ]
+        limit = request.limit
+        return {
+            "events_by_task": found[:limit],
+            "num_truncated": len(found[limit:]),
+            "num_total_stored": self.stored,
+        }
+
+    def drive(self, id, **fields):
+        self.jobs.append({"job_id": id, "start_time": len(self.jobs) + 1, **fields})
+
+    def submit(self, id, status, **fields):
+        info = {"status": status, "entrypoint": "train", **fields}
+        self.kv[(names.JOB_KEY + id).encode()] = json.dumps(info).encode()
+
+    def act(self, job, kind, module="mine", **fields):
+        self.actors.append(
+            {
+                "actor_id": os.urandom(16),
+                "job_id": job,
+                "class_name": kind,
+                "function_descriptor": {"python_function_descriptor": {"module_name": module}},
+                "address": {"node_id": NODE, "worker_id": b"w"},
+                **fields,
+            }
+        )
+
+    def finish(self, job, name, count=1):
+        for _ in range(count):
+            self.finished.append(
+                {
+                    "task_id": os.urandom(24),
+                    "job_id": job,
+                    "task_info": {"name": name, "func_or_class_name": name, "actor_id": b"a"},
+                    "state_updates": {"state_ts_ns": {tasks.FINISHED: (len(self.finished) + 1) * 10**9}},
+                }
+            )
+
+
+@pytest.fixture
+async def gcs(monkeypatch):
+    monkeypatch.setattr("raybootd.rayctl.work.reader.REPORT_PERIOD", 0.0)
+    gcs = Gcs()
+    server = grpc.aio.server(handlers=[gcs])
+    gcs.rpc = Rpc("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))
+    gcs.reader = WorkReader(gcs.rpc, None)
+    await server.start()
+    yield gcs
+    gcs.reader.close()
+    await server.stop(None)
+
+
+@pytest.mark.parametrize("method", ["GetAllJobInfo", "InternalKVKeys", "GetAllActorInfo", "GetTaskEvents"])
+async def test_no_answer_is_never_no_jobs(gcs, method):
+    gcs.drive(ONE)
+    gcs.broken = method
+    for _ in range(2):
+        with pytest.raises(RayError, match=method):
+            await gcs.reader.read()
+    gcs.broken = None
+    assert [job.state for job in await gcs.reader.read()] == ["running"]
+
+
+async def test_a_plain_read_does_not_pass_off_a_gcs_that_has_gone_as_a_quiet_one(gcs):
+    gcs.drive(ONE, entrypoint="x" * 1_000_000)
+    await gcs.reader.read()
+    gcs.broken = "InternalKVMultiGet"
+    with pytest.raises(RayError):
+        await gcs.reader.read()
+
+
+async def test_neither_polling_nor_a_busy_job_hides_a_step_or_passes_for_one(gcs):
+    gcs.drive(ONE)
+    gcs.drive(TWO)
+    gcs.finish(ONE, "Mine.step", 3)
+    gcs.finish(TWO, "Mine.step", 500)
+    gcs.finish(ONE, "RayTrainWorker.poll_status", 500)
+    quiet, busy = await gcs.reader.read(thorough=True)
+    assert (quiet.steps, quiet.stepped, busy.stepped) == (3, 3.0, 503.0)
+    gcs.finish(ONE, "RayTrainWorker.poll_status", 5)
+    assert [(job.steps, job.stepped) for job in await gcs.reader.read(thorough=True)] == [
+        (3, 3),
+        (busy.steps, 503),
+    ]
+    gcs.finish(ONE, "Mine.step", 2)
+    assert [job.steps for job in await gcs.reader.read(thorough=True)] == [5, busy.steps]
+
+
+async def test_a_costly_table_is_read_rarely_unless_the_look_is_thorough(gcs):
+    gcs.drive(ONE)
+    gcs.stored = 100_000_000
+    (first,) = await gcs.reader.read()
+    gcs.finish(ONE, "Mine.step")
+    (second,) = await gcs.reader.read()
+    assert (second.steps, second.known_until) == (0, first.known_until)
+    assert (await gcs.reader.read(thorough=True))[0].steps == 1
+
+
+async def test_rays_own_drivers_and_helpers_are_no_work_but_what_serve_deploys_is(gcs):
+    gcs.drive(ONE, is_dead=True)
+    gcs.drive(TWO, config={"ray_namespace": "_ray_internal_dashboard"})
+    gcs.act(ONE, "_StatsActor", "ray.data._internal.stats", is_detached=True)
+    assert [(job.id, job.holds) for job in await gcs.reader.read(thorough=True)] == [("01000000", {})]
+    gcs.act(ONE, "_StatsActor", is_detached=True)
+    gcs.act(TWO, "ServeReplica:a:b", "ray.serve", is_detached=True, name="b", required_resources={"GPU": 2})
+    gcs.act(TWO, "ServeController", "ray.serve", is_detached=True)
+    gcs.act(TWO, "ProxyActor", "ray.serve", is_detached=True)
+    mine, served = await gcs.reader.read(thorough=True)
+    assert mine.holds == {NODE.hex(): Holding(actors=1, detached=("_StatsActor",))}
+    assert (served.command, served.holds) == ("Ray Serve", {NODE.hex(): Holding(2, 1, detached=("b",))})
+
+
+async def test_a_job_that_has_lost_its_supervisor_has_failed_whatever_ray_still_says(gcs):
+    gcs.submit("a", "RUNNING")
+    gcs.act(ONE, "JobSupervisor", is_detached=True, name=names.SUPERVISOR_NAME + "a", pid=12)
+    (job,) = await gcs.reader.read(thorough=True)
+    assert (job.state, job.node_id, job.pid, job.holds) == ("running", NODE.hex(), 12, {})
+    gcs.actors.clear()
+    (job,) = await gcs.reader.read(thorough=True)
+    assert (job.state, job.exit_code, job.error) == ("failed", None, "the job's supervisor has died")
+
+
+async def test_an_id_that_is_used_again_is_a_new_job(gcs):
+    gcs.submit("a", "FAILED", start_time=1000, end_time=2000)
+    await gcs.reader.read(thorough=True)
+    gcs.submit("a", "PENDING", start_time=3000)
+    gcs.act(ONE, "JobSupervisor", is_detached=True, name=names.SUPERVISOR_NAME + "a")
+    (job,) = await gcs.reader.read(thorough=True)
+    assert (job.state, job.started, job.ended) == ("pending", 3.0, None)
+
+
+async def test_of_many_ended_jobs_the_latest_are_given(gcs):
+    for number in range(450):
+        gcs.submit(f"job{number}", "SUCCEEDED", start_time=number, end_time=number + 1, driver_exit_code=0)
+    assert [job.id for job in await gcs.reader.read()] == [f"job{number}" for number in range(350, 450)]
+
+
+async def test_a_pattern_that_never_ends_costs_only_its_line(gcs):
+    gcs.drive(ONE)
+    gcs.drive(TWO, config={"metadata": {user.METADATA: "ada"}})
+    reader = WorkReader(gcs.rpc, r"^step \d|^(a+)+$")
+    await reader.read()
+    for piece in (b"step 1\n" + b"a" * 80 + b"!\nst", b"ep 2\r\x1b[36m(Actor pid=7)\x1b[0m step 3\nno\n"):
+        reader.feed(piece)
+    async with asyncio.timeout(120):
+        while reader.fed.count < 2:
+            await asyncio.sleep(0.1)
+            jobs = await reader.read()
+        (follower,) = (
+            child for child in psutil.Process().children() if "work.follower" in " ".join(child.cmdline())
+        )
+        reader.close()
+        while follower.is_running():
+            await asyncio.sleep(0.1)
+    await asyncio.sleep(0.1)
+    assert [(job.steps, job.step_source) for job in jobs] == [(2, "pattern"), (0, None)]
+
+
+def test_a_better_source_of_steps_silences_a_worse_one():
+    steps = Steps()
+    steps.add("train", 1, 1.0)
+    steps.add("tasks", 50, 2.0, trains=True)
+    assert (steps.count, steps.source, steps.last) == (1, "train", 1.0)
+    steps.add("tasks", 1, 3.0)
+    steps.add("pattern", 1, 4.0)
+    steps.add("train", 1, 5.0)
+    assert (steps.count, steps.source, steps.last) == (3, "pattern", 4.0)
+
+
+@pytest.mark.parametrize(
+    ("text", "gist"),
+    [
+        ('Traceback:\n  File "a.py", line 1, in f\n    f()\nDiverged: at 7\nbye', "Diverged: at 7"),
+        ("log:\n\x1b[31mtorch.OutOfMemoryError: full\x1b[0m\nbye", "torch.OutOfMemoryError: full"),
+        ("The worker died.\nMore words.", "The worker died."),
+        ("", ""),
+    ],
+)
+def test_the_gist_of_a_failure(text, gist):
+    assert errors.gist(text) == gist
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+def test_a_signal_reaches_only_the_named_job_and_spares_the_shell_that_waits_for_it(shell, tmp_path):
+    program = (
+        "import signal, sys; signal.signal(15, lambda *_: sys.exit(7)); print(flush=True); signal.pause()"
+    )
+    process = subprocess.Popen(
+        [shell, "-c", 'trap : EXIT; "$0" -c "$1"; exit $?', sys.executable, program],
+        env={names.JOB_CONFIG_VARIABLE: json.dumps({"metadata": {names.SUBMISSION_METADATA: "a"}})},
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
+    with process:
+        process.stdout.readline()
+        other = ObservedJob("b", "running", pid=process.pid, supervisor_pid=os.getpid())
+        assert not control.signal_job(other, signal.SIGKILL)
+        assert control.signal_job(ObservedJob("a", "running", supervisor_pid=os.getpid()), signal.SIGTERM)
+    assert process.returncode == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "kept_off"),
+    [
+        ({}, True),
+        ({"resources": {"node:10.0.0.1": 0.01}, "label_selector": {"raybootd/name": "a"}}, True),
+        ({"resources": {names.HEAD_RESOURCE: 0.001}}, False),
+        ({"resources": {"of the head": 1}}, False),
+        ({"label_selector": {names.NODE_ID_LABEL: "07"}}, False),
+        ({"scheduling_strategy": object()}, False),
+    ],
+)
+def test_an_actor_with_no_cpu_is_kept_off_a_bare_head_unless_it_may_be_meant_for_it(options, kept_off):
+    assert placement.may_land_there_by_chance({"num_cpus": 0} | options) == kept_off
+
+
+def test_a_connection_that_answers_is_left_as_it_was():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+    ):
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 120_000)
+        time.sleep(sockets.SILENT)
+        socket.setdefaulttimeout(5)
+        try:
+            sockets.close_silent(["127.0.0.1"], ["127.0.0.1"])
+        finally:
+            socket.setdefaulttimeout(None)
+        assert client.send(b"x") == 1
+        assert os.get_blocking(client.fileno())
+        assert not client.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
+def test_the_compiled_messages_are_those_of_the_proto_file(tmp_path):
+    need_module("grpc_tools")
+    out = f"--descriptor_set_out={tmp_path}/new"
+    subprocess.run(
+        [sys.executable, "-m", "grpc_tools.protoc", f"-I{DESCRIPTORS.parent}", out, "work.proto"], check=True
+    )
+    assert (tmp_path / "new").read_bytes() == DESCRIPTORS.read_bytes(), "run `make proto`"
+
+
+def rays_files():
+    modules = ("gcs_service", "gcs", "common", "pubsub", "logging", "reporter")
+    return [pkgutil.resolve_name(f"ray.core.generated.{module}_pb2").DESCRIPTOR for module in modules]
+
+
+def test_each_message_is_a_part_of_rays_own():
+    def shape(field):
+        return field.number, field.type, field.is_repeated, field.message_type and field.message_type.name
+
+    def compare(ours, theirs):
+        for field in ours.fields:
+            other = theirs.fields_by_name[field.name]
+            assert shape(field) == shape(other), field.full_name
+            for value in field.enum_type.values if field.enum_type else ():
+                # The first channel is never asked for.
+                if value.number or field.enum_type.name != "ChannelType":
+                    assert other.enum_type.values_by_name[value.name].number == value.number
+        for nested in ours.nested_types:
+            compare(nested, theirs.nested_types_by_name[nested.name])
+
+    known = {name: kind for file in rays_files() for name, kind in file.message_types_by_name.items()}
+    for name, kind in messages().items():
+        if "." not in name:
+            compare(kind.DESCRIPTOR, known[name])
+
+
+def test_rays_services_have_each_method():
+    services = [service for file in rays_files() for service in file.services_by_name.values()]
+    theirs = {f"/{service.full_name}/{method.name}" for service in services for method in service.methods}
+    ours = [value for value in vars(names).values() if isinstance(value, names.Method)]
+    ours += [
+        names.Method(publisher(one), name)
+        for one in names.PUBLISHERS
+        for name in (names.SUBSCRIBE, names.POLL)
+    ]
+    assert {method.path for method in ours} <= theirs
+
+
+def test_ray_has_each_name_that_is_patched_or_called():
+    ours = (names.JOB_CONFIG, names.SUBMIT_JOB, names.CONNECT, names.SESSION_FOLDER)
+    of_a_store = (names.PLACE_SUPERVISOR, names.DRAINING_NODES, names.CREATE_ACTOR) * (
+        internals.release(ray_version()) >= STORE_SINCE
+    )
+    assert [name for name in (*ours, *of_a_store) if not internals.is_importable(name)] == []
