@@ -1,9 +1,11 @@
 """The training time that each fault costs, under raybootd and under plain Ray.
 
     python -m benchmarks.goodput [ROUNDS] [more]
+    python -m benchmarks.goodput task [ROUNDS]
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
 A round takes ten minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
+With `task` the job is one plain task, whose host loses power.
 """
 
 import json
@@ -13,7 +15,7 @@ import time
 from pathlib import Path
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
-from benchmarks.report import RESULTS, save, spread
+from benchmarks.report import RESULTS, save, spread, spreads
 from tests.hardware import FakeGpus
 from tests.hosts import JOBS, RAYBOOTD, SMALL, Net, until
 
@@ -30,14 +32,16 @@ TUNED = {
     "RAY_health_check_timeout_ms": "1000",
     "RAY_health_check_failure_threshold": "5",
 }
+# Plain Ray runs such a task again by itself, if it is given long enough.
+TASK_PATIENCE = 600.0
 FOR_EVER = ("sh", "-c", 'while true; do "$@"; sleep 1; done', "-")
 
 
 class Trial:
     """The hosts, the job's steps and the faults. A subclass says how a host is started."""
 
-    def __init__(self, net: Net) -> None:
-        self.net, self.job = net, (sys.executable, JOBS / "steady_train.py", net.folder)
+    def __init__(self, net: Net, *job: object) -> None:
+        self.net, self.job = net, (sys.executable, *(job or (JOBS / "steady_train.py", net.folder)))
         self.gpus = [FakeGpus(net.folder, host.name, count=1) for host in net]
         (net.folder / "steps").touch()
         for host in net:
@@ -149,6 +153,24 @@ def one_round(kind: type[Trial], faults: list[str]) -> dict[str, float | None]:
             Path(net.folder.parent, f"goodput-{kind.__name__}.log").write_text(net.transcript(most=60_000))
 
 
+def task_on_a_lost_host(kind: type[Trial]) -> float:
+    """Seconds from the loss of its host until the task has run elsewhere."""
+    with Net(3) as net:
+        began, ended = net.folder / "began", net.folder / "ended"
+        began.touch()
+        ended.touch()
+        kind(net, JOBS / "stranded.py", "node1", net.folder, "task")
+        until(lambda: "node1" in began.read_text())
+        lost = time.time()
+        net[1].power_off()
+        return float(until(ended.read_text, TASK_PATIENCE).split()[2]) - lost
+
+
+def compare_tasks(rounds: int = 1) -> None:
+    found = [{name: task_on_a_lost_host(kind) for name, kind in CONTENDERS.items()} for _ in range(rounds)]
+    save("goodput_task", {"seconds until the task has run again": spreads(found)})
+
+
 def summarize(found: dict[str, list[dict]]) -> dict:
     """A wait that a person ended counts as PERSON_AFTER, which understates what plain Ray loses."""
 
@@ -192,4 +214,7 @@ def main(rounds: int = 7, more: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:2]), more="more" in sys.argv)
+    if "task" in sys.argv:
+        compare_tasks(*map(int, sys.argv[2:3]))
+    else:
+        main(*map(int, sys.argv[1:2]), more="more" in sys.argv)

@@ -25,9 +25,18 @@ def work(kind):
 
 
 def on(name):
-    nodes = (node for node in ray.nodes() if node["Alive"] and "raybootd/bare-head" not in node["Labels"])
-    id = next(node["NodeID"] for node in nodes if node["NodeManagerHostname"] == name)
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(id, soft=True)}
+    while True:
+        for node in ray.nodes():
+            if (
+                node["Alive"]
+                and node["NodeManagerHostname"] == name
+                and "raybootd/bare-head" not in node["Labels"]
+            ):
+                return {
+                    "num_cpus": 0,
+                    "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
+                }
+        time.sleep(0.5)
 
 
 def task():
@@ -77,7 +86,9 @@ while ray.get(ray.remote(lambda: socket.gethostname()).options(**there).remote()
     time.sleep(0.2)
 # It matches both of Ray's nodes on a head's host, of which only one outlives a handover.
 beside = {"num_cpus": 0, "label_selector": {"raybootd/name": socket.gethostname()}}
-bystanders = [ray.remote(type("Bystander", (), {})).options(**beside).remote() for _ in range(3)]
+bystanders = [
+    ray.remote(type("Bystander", (), {})).options(**beside).remote() for _ in range(3 * ("actor" in sys.argv))
+]
 ray.get([one.__ray_ready__.remote() for one in bystanders])
 with ThreadPoolExecutor(8) as pool:
     list(pool.map(report, sys.argv[3:]))

@@ -39,14 +39,18 @@ def close_silent(established: Collection[str], connecting: Collection[str]) -> N
                     kept = _wrap(connection.fileno())
                     stack.callback(kept.close)
                     for option in _ASK_EACH_SECOND:
-                        stack.callback(kept.setsockopt, *option, kept.getsockopt(*option))
-                        kept.setsockopt(*option, 1)
+                        stack.callback(_set, kept, option, kept.getsockopt(*option))
+                        _set(kept, option, 1)
                     asked.append(kept)
         time.sleep(ANSWER if asked else 0)
         for connection in asked:
             with contextlib.suppress(OSError):
                 if _info(connection)[2] > 1000 * SILENT:
                     connection.shutdown(socket.SHUT_RDWR)
+
+
+def _set(connection: _socket.socket, option: tuple[int, int], value: int) -> None:
+    connection.setsockopt(*option, value)
 
 
 def _info(connection: _socket.socket) -> tuple[int, ...]:
