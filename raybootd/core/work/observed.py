@@ -65,7 +65,7 @@ class ObservedJob(Struct, frozen=True, omit_defaults=True):
     steps: int = 0
     step_source: StepSource | None = None
     stepped: float | None = None
-    # The wall time up to which its steps are known. On a busy cluster that may be a minute ago.
+    # The wall time up to which its steps are known. On a busy cluster that may be minutes ago.
     known_until: float | None = None
     # The first failure since its last step, and the last of all.
     failure: Failure | None = None

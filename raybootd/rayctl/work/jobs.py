@@ -30,6 +30,11 @@ class Tables:
     running: list[Running] = field(default_factory=list)
     changed: bool = True
 
+    def update(self, **tables: object) -> None:
+        for name, table in tables.items():
+            self.changed |= table != getattr(self, name)
+            setattr(self, name, table)
+
 
 @dataclass
 class _Sum:

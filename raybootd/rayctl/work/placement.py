@@ -1,16 +1,15 @@
-"""Keeping work off a bare head, whose raylet ends in a handover. It has no resources, but some work asks for none.
+"""Keeping actors off a bare head, whose raylet ends in a handover. It has no resources, but some ask for none.
 
 What Ray pins to the head itself, such as Serve's controller, Ray starts again on the next one.
 """
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from raybootd.core.protocol.ray_names import BARE_LABEL
 from raybootd.rayctl.work import names, patches
 
-Place = Callable[..., Awaitable[dict[str, str]]]
 # For a cluster with a head store. `raybootd.pth` calls `install` in every Python process that has the variable.
 VARIABLES = {"RAYBOOTD_AVOIDS_BARE_HEAD": "1"}
 
@@ -37,34 +36,3 @@ def may_land_there_by_chance(options: dict[str, Any]) -> bool:
         and all(name.startswith("node:") and name != names.HEAD_RESOURCE for name in resources)
         and all(name.startswith("raybootd/") and name != BARE_LABEL for name in labels)
     )
-
-
-def install_for_jobs(bare_head: str) -> None:
-    """In the dashboard agent of the bare head with that id, which places the submitted jobs."""
-
-    def beside_the_head(original: Place) -> Place:
-        @functools.wraps(original)
-        async def place(*arguments: Any, **options: Any) -> dict[str, str]:
-            import asyncio
-
-            selector = await original(*arguments, **options)
-            if selector.pop(names.NODE_ID_LABEL, None) and (
-                worker := await asyncio.to_thread(_worker_beside, bare_head)
-            ):
-                selector[names.NODE_ID_LABEL] = worker
-            return selector | {BARE_LABEL: "!true"}
-
-        return place
-
-    patches.on_import(names.PLACE_SUPERVISOR, beside_the_head, "a handover ends the submitted jobs")
-
-
-def _worker_beside(bare_head: str) -> str | None:
-    """Users expect a job on the head's host. If that takes no work, Ray chooses another."""
-    import pkgutil
-
-    import ray
-
-    hosts = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-    unfit = {bare_head, *pkgutil.resolve_name(names.DRAINING_NODES)()}
-    return next((id for id, host in hosts.items() if host == hosts.get(bare_head) and id not in unfit), None)

@@ -28,7 +28,7 @@ SHARES = {
     "actors": 0.0015,
     "groups": 0.0005,
     "running": 0.001,
-    "steps": 0.0025,
+    "steps": 0.004,
     "failures": 0.0005,
 }
 
@@ -49,6 +49,7 @@ class WorkReader:
         self._steps: dict[str, Steps] = defaultdict(Steps)
         self._steps_until: float | None = None
         self._trainers = Counter[str]()
+        self._supervised: set[str] = set()
         # The lines of `feed` that have matched.
         self.fed = Steps()
 
@@ -116,17 +117,17 @@ class WorkReader:
         known = self._tables
         ids = await tables.submission_ids(self._gcs)
         # One that has ended stays as it is, unless it is deleted and its id used again.
-        active = set(ids) if thorough else {actor.supervises for actor in known.actors}
+        active = set(ids if thorough else self._supervised)
         active |= {driver.submission for driver in known.drivers if driver.alive}
         settled = {
             id: one for id in ids if (one := known.submissions.get(id)) and one.over and id not in active
         }
         fresh = await tables.submissions(self._gcs, [id for id in ids if id not in settled])
-        known.drivers, known.submissions = await tables.drivers(self._gcs), settled | fresh
-        known.changed = True
+        known.update(drivers=await tables.drivers(self._gcs), submissions=settled | fresh)
 
     async def _read_actors(self) -> None:
-        self._tables.actors, self._tables.changed = await tables.actors(self._gcs), True
+        self._tables.update(actors=await tables.actors(self._gcs))
+        self._supervised = {actor.supervises for actor in self._tables.actors}
         self._trainers = Counter(
             actor.job for actor in self._tables.actors if actor.kind == names.TRAIN_WORKER
         )
@@ -134,19 +135,21 @@ class WorkReader:
     async def _find_orphans(self) -> None:
         """A job whose supervisor has died still reads as running, for as long as no job manager looks after it."""
         known = self._tables
-        supervised = {actor.supervises for actor in known.actors}
-        ids = [id for id, one in known.submissions.items() if one.state == "running" and id not in supervised]
+        ids = [
+            id
+            for id, one in known.submissions.items()
+            if one.state == "running" and id not in self._supervised
+        ]
         # Its supervisor may just have ended, in good order.
-        known.submissions |= await tables.submissions(self._gcs, ids)
-        known.orphans = {
-            id: known.orphans.get(id, time.time()) for id in ids if known.submissions[id].state == "running"
-        }
+        known.update(submissions=known.submissions | await tables.submissions(self._gcs, ids))
+        lost = [id for id in ids if known.submissions[id].state == "running"]
+        known.update(orphans={id: known.orphans.get(id, time.time()) for id in lost})
 
     async def _read_groups(self) -> None:
-        self._tables.groups, self._tables.changed = await tables.groups(self._gcs), True
+        self._tables.update(groups=await tables.groups(self._gcs))
 
     async def _read_running(self) -> None:
-        self._tables.running, self._tables.changed = await tasks.running(self._gcs), True
+        self._tables.update(running=await tasks.running(self._gcs))
 
     async def _read_failures(self) -> None:
         """Without those of the workers that Ray has ended because their driver had."""
@@ -170,9 +173,11 @@ class WorkReader:
             for ray_id, (count, last) in (await self._reports.look(self._gcs, self._trainers)).items():
                 if ray_id in owners and self._trainers[ray_id]:
                     self._steps[owners[ray_id]].add("train", count / self._trainers[ray_id], last)
-        for ray_id, (count, last) in (await self._finishes.look(self._gcs, alive)).items():
-            if ray_id in owners:
-                self._steps[owners[ray_id]].add("tasks", count, last, trains=ray_id in self._trainers)
+        # GCS is spared the question if every job has a better source.
+        if not alive or any(self._steps[owners[id]].takes("tasks", id in self._trainers) for id in alive):
+            for ray_id, (count, last) in (await self._finishes.look(self._gcs, alive)).items():
+                if ray_id in owners:
+                    self._steps[owners[ray_id]].add("tasks", count, last, trains=ray_id in self._trainers)
         self._steps_until = now - REPORT_PERIOD
 
     def _count_lines(self) -> None:

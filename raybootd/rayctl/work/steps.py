@@ -15,9 +15,12 @@ class Steps:
     def count(self) -> int:
         return int(self._count + 1e-6)
 
-    def add(self, source: StepSource, count: float, last: float, trains: bool = False) -> None:
+    def takes(self, source: StepSource, trains: bool) -> bool:
         """A pattern that has matched counts alone for good, and Ray Train's reports for as long as the job `trains`."""
         outranked = self.source == "pattern" or (self.source == "train" and trains and source == "tasks")
-        if source == "pattern" or not outranked:
+        return source == "pattern" or not outranked
+
+    def add(self, source: StepSource, count: float, last: float, trains: bool = False) -> None:
+        if self.takes(source, trains):
             self._count += count
             self.source, self.last = source, max(last, self.last or 0.0)

@@ -60,11 +60,8 @@ class Actor(NamedTuple):
     name: str
     kind: str
     helper: bool
-
-    @property
-    def supervises(self) -> str:
-        """The id of the submitted job that it runs, if it is a supervisor."""
-        return self.name.removeprefix(names.SUPERVISOR_NAME) * self.name.startswith(names.SUPERVISOR_NAME)
+    # The id of the submitted job that it runs, if it is a supervisor.
+    supervises: str
 
 
 class Group(NamedTuple):
@@ -173,6 +170,7 @@ def _actor(row: Any) -> Actor:
         kind,
         kind in names.HELPERS
         and row.function_descriptor.python_function_descriptor.module_name.startswith("ray."),
+        row.name.removeprefix(names.SUPERVISOR_NAME) if row.name.startswith(names.SUPERVISOR_NAME) else "",
     )
 
 
