@@ -26,6 +26,8 @@ def command(arguments: list[str]) -> list[str] | None:
         r"^\[Service\]$(.*?)(?=^\[|\Z)", unit.stdout.replace("\\\n", " "), re.MULTILINE | re.DOTALL
     )
     lines = re.findall(r"^\w+=.*", "\n".join(sections), re.MULTILINE)
-    properties = [f"--property={line}" for line in lines if not _NOT_TAKEN.match(line)]
+    # Without the line that makes NVIDIA's devices, a host on which the service has yet to run would show no GPU.
+    taken = (line for line in lines if "nvidia-modprobe" in line or not _NOT_TAKEN.match(line))
+    properties = [f"--property={line}" for line in taken]
     run = ["systemd-run", "--pipe", "--wait", "--quiet", "--collect", *properties]
     return [*run, sys.executable, "-P", "-m", "raybootd", "doctor", *arguments]

@@ -1,8 +1,10 @@
 """The service, under a real systemd on each of three hosts."""
 
 import json
+import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,16 @@ from tests.hosts import JOBS, RAYBOOTD, ROOT, SMALL, restarts, until
 
 CONFIG = "/etc/raybootd/raybootd.toml"
 UNIT = "/etc/systemd/system/raybootd.service"
+REPAIRS = (ROOT / "docs/hardware.md").read_text().partition("\n## Repairs")[2].partition("\n## ")[0]
+# A task is the service's child, as a repair is.
+IN_THE_SERVICE = """
+import os, subprocess, sys, ray
+ray.init(logging_level="ERROR")
+@ray.remote(label_selector={"raybootd/name": "node1"}, max_retries=0)
+def run(line, reason):
+    return subprocess.run(line, shell=True, env=os.environ | {"RAYBOOTD_REASON": reason}).returncode
+sys.exit(ray.get(run.remote(*sys.argv[1:])))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +48,10 @@ def journal(host, *options):
 
 def as_user(host, user, *argv):
     return host.run("setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", *argv, check=False)
+
+
+def install_program(host, name, body):
+    host.sh(f"cat >/usr/local/bin/{name}; chmod +x /usr/local/bin/{name}", input=f"#!/bin/sh\n{body}\n")
 
 
 def test_install_writes_all_and_a_host_starts_without_the_others(net):
@@ -98,6 +114,43 @@ def test_after_a_power_cycle_the_host_rejoins(net):
     assert net[2].driver("alive.py") == ["node0", "node1", "node2"]
 
 
+def test_the_manuals_recipes_reset_and_reboot_and_allow_nothing_else(net):
+    need("pkcheck")
+    host, done = net[1], net.folder / "repairs"
+    reset, reboot, either = re.findall(r"^\|[^|]+\| `(.*)` \|$", REPAIRS, re.MULTILINE)
+
+    def repair(line, reason="GPU 1 fell off the bus (Xid 79)"):
+        return (
+            net[0]
+            .raybootd("exec", "--", "python", "-c", IN_THE_SERVICE, line, reason, check=False)
+            .returncode
+        )
+
+    install_program(host, "nvidia-smi", f'echo "$(id -un) $*" >>{done}; test ! -e {done}.refused')
+    units = {
+        "polkit": Path("/lib/systemd/system/polkit.service").read_text(),
+        "systemd-reboot": "[Unit]\nDefaultDependencies=no\nRequires=shutdown.target\nAfter=shutdown.target\n"
+        f"[Service]\nType=oneshot\nExecStart=sh -c 'echo reboot >>{done}'\n",
+    }
+    for name, text in units.items():
+        host.sh(f"cat >/etc/systemd/system/{name}.service", input=text)
+    assert repair(reboot) != 0
+    host.sh(re.search(r"```sh\n(.*?)```", REPAIRS, re.DOTALL)[1] + "systemctl restart polkit")
+    assert repair("systemctl restart systemd-journald || systemctl stop gpu-reset") != 0
+    assert (repair(reset), repair(either, "the disk of /tmp is full")) == (0, 0)
+    assert done.read_text() == "root --gpu-reset\n"
+
+    Path(f"{done}.refused").touch()
+    repair(either)
+    until(lambda: done.read_text() == "root --gpu-reset\nroot --gpu-reset\nreboot\n")
+    host.sh(f"sed -i /^pears/d {CONFIG}")
+    host.power_off()
+    host.power_on()
+    net.login.start("boot-systemd", 1).wait()
+    net.until_ready(asked=1)
+    host.sh(f"echo 'pears = 1' >>{CONFIG}")  # as it was
+
+
 def test_no_stop_and_no_config_error_is_undone(net):
     net[2].run("systemctl", "stop", "raybootd")
     assert (unit(net[2], "ActiveState"), unit(net[2], "Result")) == ("inactive", "success")
@@ -107,3 +160,20 @@ def test_no_stop_and_no_config_error_is_undone(net):
         assert not any(sys.prefix in line or "sleep 77777" in line for line in host.processes().values())
     assert net[1].run("systemctl", "start", "raybootd", check=False).returncode != 0
     assert (unit(net[1], "SubState"), unit(net[1], "ExecMainStatus")) == ("failed", "2")
+
+
+def test_every_nvidia_device_is_made_for_the_service_and_for_its_doctor(net):
+    host, calls = net[2], net.folder / "modprobe"
+    install_program(host, "nvidia-modprobe", f'echo "$(id -un) $*" >>{calls}')
+    host.sh(
+        "mount -t tmpfs tmpfs /proc/driver; mkdir /proc/driver/nvidia; cd /proc/driver/nvidia;"
+        "mkdir -p gpus/0000:{1b,3d}:00.0 capabilities/gpu0/mig/gi1; touch capabilities/gpu0/mig/gi1/access;"
+        r"printf 'Model: \t\t H100\nDevice Minor: \t 0\n' >gpus/0000:1b:00.0/information;"
+        r"printf 'Model: \t\t H100\nDevice Minor: \t 12\n' >gpus/0000:3d:00.0/information"
+    )
+    mig = "-f /proc/driver/nvidia/capabilities/gpu0/mig/gi1/access"
+    expected = [f"root {arguments}" for arguments in ("-c 255", "-c 0", "-c 12", "-u -c 0", mig)]
+    assert "open files" in host.raybootd("doctor", check=False).stdout
+    host.run("systemctl", "start", "raybootd")
+    assert calls.read_text().splitlines() == 2 * expected
+    assert "nvidia-fabricmanager.service" in unit(host, "After")
