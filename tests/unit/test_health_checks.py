@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from raybootd.agent.checks import hardware
 from raybootd.core.protocol.findings import HealthFinding, Quarantine
 from raybootd.doctor import host as doctor
 from raybootd.host import folders, health, quarantine
@@ -281,6 +283,19 @@ async def test_a_gpu_that_has_not_joined_its_fabric_is_a_fault_until_it_has(gpus
     ]
     gpus.mend("fabric")
     assert await settled(look) == []
+
+
+async def test_a_starting_node_waits_for_the_fabric_and_so_learns_its_domain(gpus, monkeypatch):
+    for name, value in (gpus.env | {"FAKE_GPU_CLIQUE": "7"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("raybootd.host.gpus.has_driver", lambda: True)
+    monkeypatch.setattr(hardware, "FABRIC_RETRY", 0.0)
+    gpus.fail("fabric", 2)
+    journal = SimpleNamespace(say=lambda text: gpus.mend("fabric"))
+    found = await hardware.gpus_once_set_up(
+        SimpleNamespace(journal=journal, snapshot=SimpleNamespace(name="a"))
+    )
+    assert [gpu.domain[-2:] for gpu in found.devices] == [".7"] * 3
 
 
 async def test_what_an_earlier_release_has_stored_still_counts(gpus, tmp_path):

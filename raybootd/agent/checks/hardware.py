@@ -91,7 +91,9 @@ class Hardware:
         afresh = context.me.first_agent and not context.snapshot.report.quarantine
 
         def make_checks() -> list[health.Running]:
-            seen = SeenWorking(folders.state, afresh, gpu_share(context.plan))
+            # A cluster on one machine is new each time that it is started, and misses no GPU of an earlier one.
+            share = context.me.incarnation if context.plan.local_nodes else gpu_share(context.plan)
+            seen = SeenWorking(folders.state, afresh, share)
             node = subject(context.plan, context.me.rank, folders.temp, folders.state, seen)
             return health.checks_of(replace(node, gpu_access=self._gpu_access))
 

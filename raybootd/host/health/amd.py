@@ -40,6 +40,12 @@ def _device_of(node: Mapping[str, int], sysfs: Path) -> Path:
     return (whole if (whole / "ras").exists() and not (device / "ras").exists() else device).resolve()
 
 
+def _checked(subject: Subject) -> dict[Path, int]:
+    """Partitions share their device. One that counts no errors, such as a laptop's, is not checked."""
+    ours = own_devices(subject.sysfs, subject.environ)
+    return {device: index for index, device in reversed(ours.items()) if (device / "ras").exists()}
+
+
 class ErrorCounts:
     def __init__(self, subject: Subject) -> None:
         self._subject, self._seen = subject, subject.seen_working
@@ -47,9 +53,7 @@ class ErrorCounts:
         self._stands_until: dict[HealthFinding, float] = {}
 
     def look(self) -> list[HealthFinding]:
-        # Partitions share their device, and may be changed between two starts.
-        ours = own_devices(self._subject.sysfs, self._subject.environ)
-        devices = {device: index for index, device in reversed(ours.items())}
+        devices = _checked(self._subject)
         present = [KnownGpu(index, address=device.name) for device, index in devices.items()]
         recognised, gone = known_gpus.recognise(self._seen.gpus("amd"), present)
         self._seen.keep_gpus("amd", [*recognised, *gone])
@@ -80,7 +84,5 @@ class ErrorCounts:
 
 
 def make(subject: Subject) -> ErrorCounts | None:
-    has_any = subject.uses_gpus and (
-        own_devices(subject.sysfs, subject.environ) or subject.seen_working.gpus("amd")
-    )
+    has_any = subject.uses_gpus and (_checked(subject) or subject.seen_working.gpus("amd"))
     return ErrorCounts(subject) if has_any else None
