@@ -4,15 +4,22 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 from tests.conftest import lacking, need, need_cgroup_v1, open_net
-from tests.hosts import NO_DASHBOARD, ROOT, SECRET, SMALL, until
+from tests.hosts import JOBS, NO_DASHBOARD, ROOT, SECRET, SMALL, until
 
 TOOLS = ROOT / ".tools"
+KUBERNETES = ROOT / "deploy" / "kubernetes"
 ORPHANS = (
     "import os\nfor _ in range(2000):\n    if not os.fork():\n        os.fork(); os._exit(0)\n    os.wait()"
 )
 ZOMBIES = "cat /proc/[0-9]*/stat | grep -c ') Z ' || true"
+
+
+def container_of(manifest):
+    *_, workload = yaml.safe_load_all((KUBERNETES / manifest).read_text())
+    return workload["spec"]["template"]["spec"]["containers"][0]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +28,7 @@ def net(wheel):
     need_cgroup_v1()
     if not ((TOOLS / "rootfs.tar").exists() and (TOOLS / "wheels").exists()):
         lacking("needs the base image and the wheels that .ci/run puts in .tools")
-    with open_net(2, "with-podman") as net:
+    with open_net(3, "with-podman") as net:
         context = net.folder / "context"
         shutil.copytree(TOOLS / "wheels", context / "dist", ignore=shutil.ignore_patterns("raybootd*"))
         shutil.copy(wheel, context / "dist")
@@ -52,6 +59,7 @@ def test_containers_form_a_cluster_keep_their_limits_reap_and_stop_cleanly(net):
         "--cpus=1",
         "--memory=3g",
         "--shm-size=1g",
+        "--env=RAYBOOTD_PORT=tcp://10.96.0.7:1280",
         f"--env=RAYBOOTD_SECRET={SECRET}",
     ]
     # The worker runs no dashboard, so it may go without the test hosts' HOME.
@@ -66,7 +74,7 @@ def test_containers_form_a_cluster_keep_their_limits_reap_and_stop_cleanly(net):
             *more,
             "localhost/raybootd",
             "serve",
-            *net.peers,
+            "--peers=node[0-1]",
         )
     podman("exec", "n1", "raybootd", "wait", "--timeout", "120s")
     job = "import json, ray; ray.init();"
@@ -100,6 +108,59 @@ def test_the_kernels_out_of_memory_killer_is_named(net):
     assert run.last_line.endswith("the command was killed by SIGKILL from the kernel's out-of-memory killer")
 
 
+def test_the_jobs_command_runs_again_after_an_eviction_even_of_the_head(net):
+    """podman plays the kubelet and the Job's controller, with the manifest's own arguments and hook."""
+    node = container_of("job.yaml")
+    with (net.folder / "etc-hosts").open("a") as names:
+        names.writelines(f"{host.address} train-{host.index}.train\n" for host in net)
+    (net.folder / "secret").write_text(SECRET)
+    files = (f"--volume={net.folder}/secret:/run/raybootd/secret:ro", f"--volume={JOBS}:/jobs:ro")
+    line = (*node["args"][: node["args"].index("--")], *SMALL, *NO_DASHBOARD, "--silence-timeout=3s")
+
+    def pod(index):
+        options = ("--rm", f"--name=pod{index}", f"--env=JOB_COMPLETION_INDEX={index}", *files)
+        job = ("--", "python", "/jobs/fragile.py", "node2")
+        return net.login.start("podman-on", index, *options, "localhost/raybootd", *line, *job)
+
+    pods = [pod(index) for index in range(3)]
+    pods[0].says("working")
+    net.login.run("podman", "exec", "pod0", *node["lifecycle"]["preStop"]["exec"]["command"], check=False)
+    assert pods[0].wait() == 137
+    pods[0] = pod(0)
+    assert [started.wait() for started in pods] == [0, 0, 0]
+    assert "attempt 1 on" in "".join(started.out for started in pods)
+
+
+def test_the_rdma_patch_lets_uid_10001_and_its_children_lock_memory(net):
+    node = container_of("rdma/patch.yaml")
+    lock = "import ctypes, os; size = 1 << 24; held = ctypes.create_string_buffer(size);"
+    lock += "print(os.getuid(), ctypes.CDLL(None).mlock(held, size))"
+    added = [f"--cap-add={name}" for name in node["securityContext"]["capabilities"]["add"]]
+    strict = (
+        "--user=0",
+        "--cap-drop=all",
+        "--security-opt=no-new-privileges",
+        "--ulimit=memlock=65536:65536",
+        "--ulimit=nofile=4096:4096",
+        "--ulimit=nproc=4096:4096",
+    )
+    line = (f"--entrypoint={json.dumps(node['command'])}", "localhost/raybootd", "run", *SMALL, *NO_DASHBOARD)
+    assert (
+        net.login.run("podman-on", 0, *strict, *added, *line, "--", "python", "-c", lock).stdout
+        == "10001 0\n"
+    )
+
+
+def test_a_spare_passes_the_stateful_sets_readiness_probe(hosts):
+    net, path = hosts(2), container_of("statefulset.yaml")["readinessProbe"]["httpGet"]["path"]
+    line = ("serve", "--nodes", "1:1", *NO_DASHBOARD)
+    net.everywhere(*line, hosts=[net[1]])
+    until(lambda: net[1].get(path)[0] == 503)
+    net.everywhere(*line, hosts=[net[0]])
+    until(lambda: [host.get(path)[0] for host in net] == [200, 200])
+    assert sorted(host.get("/readyz")[0] for host in net) == [200, 503]
+
+
 def test_the_kubernetes_manifests_pass_strict_validation_and_the_restricted_policy(hosts):
     need("kube-apiserver", "kubectl", "etcd", "openssl")
     login = hosts(0, "with-kube-api").login
@@ -114,6 +175,11 @@ def test_the_kubernetes_manifests_pass_strict_validation_and_the_restricted_poli
         "service",
         "statefulset.apps",
     ]
+    patch = "kubectl kustomize --load-restrictor LoadRestrictionsNone deploy/kubernetes/rdma"
+    patched = json.loads(login.sh(f"{patch} | kubectl apply --dry-run=server --validate=strict -f - -o json"))
+    pods = [item["spec"]["template"]["spec"] for item in patched["items"] if item["kind"] != "Service"]
+    found = [(node["command"][0], node["image"]) for pod in pods for node in pod["containers"]]
+    assert found == [("setpriv", "localhost/raybootd")] * 2
 
 
 def test_the_compose_file_is_valid(hosts):

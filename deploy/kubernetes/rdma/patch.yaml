@@ -1,7 +1,8 @@
-# Lets NCCL lock memory for RDMA, in the Job or the StatefulSet:
-#   kubectl patch --local -f MANIFEST --patch-file rdma.yaml -o yaml
+# Lets NCCL lock memory for RDMA.
 # Kubernetes gives a capability to root alone. So the container starts as root, and setpriv hands IPC_LOCK on to uid
 # 10001 before anything of raybootd's runs. The namespace must allow that: IPC_LOCK is beyond the baseline level.
+kind: any
+metadata: { name: any }
 spec:
   template:
     spec:
