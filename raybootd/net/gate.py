@@ -10,8 +10,12 @@ from typing import cast
 
 from raybootd.net import probes, strangers, tunnel
 
-# In one turn of the loop, so that those who are in already are served in between.
-ACCEPTS_A_TURN = 32
+# Accepting is cheap, and must outrun a flood: in the kernel's queue a member cannot be told from a stranger.
+ACCEPTS_A_TURN = 512
+# Of callers that do not name this cluster's certificate, and are answered only so that they learn of their mistake.
+HOPELESS_HANDSHAKES_A_SECOND = 50
+_HELLO_BYTES = 2048
+_ESTABLISHED = b"\x01"
 _TLS_HANDSHAKE = b"\x16"
 Factory = Callable[[], asyncio.BaseProtocol]
 
@@ -24,6 +28,7 @@ class Door:
     ) -> None:
         self._http, self._gate, self._refused = http, gate, refused
         self._lobby = strangers.Lobby(rejected)
+        self._hopeless = strangers.Rate(HOPELESS_HANDSHAKES_A_SECOND)
         self._admitting: set[asyncio.Task[None]] = set()
 
     async def serve(self, listener: socket.socket) -> None:
@@ -55,9 +60,11 @@ class Door:
         try:
             with contextlib.suppress(OSError):
                 await _readable(sock)
-                if (first := sock.recv(1, socket.MSG_PEEK)) and not stranger.turned_out:
-                    encrypted = self._gate is not None and first == _TLS_HANDSHAKE
-                    handed_on = await (self._in_tls if encrypted else self._in_the_clear)(stranger)
+                first = sock.recv(_HELLO_BYTES, socket.MSG_PEEK)
+                if self._gate and first.startswith(_TLS_HANDSHAKE):
+                    handed_on = await self._in_tls(stranger, self._gate, self._gate.is_named_in(first))
+                elif first:
+                    handed_on = await self._in_the_clear(stranger)
         finally:
             if not handed_on:
                 stranger.leave()
@@ -65,17 +72,23 @@ class Door:
                     sock.close()
 
     async def _in_the_clear(self, stranger: strangers.Stranger) -> bool:
+        if not await stranger.turn():
+            return False
         stranger.needs(strangers.HTTP_MEMORY)
         await asyncio.get_running_loop().connect_accepted_socket(
             lambda: strangers.Metered(self._http(), stranger), stranger.sock
         )
         return True
 
-    async def _in_tls(self, stranger: strangers.Stranger) -> bool:
-        assert self._gate
+    async def _in_tls(self, stranger: strangers.Stranger, gate: "Gate", is_named: bool) -> bool:
+        if not (is_named or self._hopeless.allows()):
+            stranger.turn_out("rate")
+        # No handshake is spent on a caller that has given up meanwhile.
+        if not (await stranger.turn() and _is_connected(stranger.sock)):
+            return False
         stranger.needs(strangers.HANDSHAKE_MEMORY)
         try:
-            admitted = await self._gate.shake_hands(stranger.sock, self._http)
+            admitted = await gate.shake_hands(stranger.sock, self._http)
         except OSError as error:
             # A caller with another secret does not trust this agent's certificate, and hangs up.
             if not (stranger.turned_out or isinstance(error, TimeoutError)):
@@ -92,11 +105,15 @@ class Gate:
         self._places = places
         # None until the secret is known.
         self._context: ssl.SSLContext | None = None
+        self._names: list[bytes] = []
 
     def use_keys(self, keys: list[str]) -> None:
         from raybootd.net import tls
 
-        self._context = tls.answering(keys)
+        self._context, self._names = tls.answering(keys), [tls.name_of(key).encode() for key in keys]
+
+    def is_named_in(self, hello: bytes) -> bool:
+        return any(name in hello for name in self._names)
 
     async def shake_hands(self, sock: socket.socket, http: Factory) -> bool:
         """False while there are no keys. Raises OSError unless the caller has a certificate of this cluster."""
@@ -114,6 +131,10 @@ class Gate:
             await tunnel.accept((reader, writer), self._places)
 
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)
+
+
+def _is_connected(sock: socket.socket) -> bool:
+    return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1) == _ESTABLISHED
 
 
 async def _readable(sock: socket.socket) -> None:

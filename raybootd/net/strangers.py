@@ -11,6 +11,7 @@ import socket
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
+from itertools import islice
 from typing import cast
 
 from raybootd.net.signing import MAX_REQUEST_BYTES
@@ -22,6 +23,7 @@ HTTP_MEMORY = 16 << 10
 HANDSHAKE_MEMORY = 128 << 10
 # Up to this many connections, an address goes last.
 FEW = 8
+LET_IN_A_TURN = 16
 PATIENCE = 15.0
 # A member's first request is refused, and sent again.
 MOST_BYTES = 2 * (MAX_REQUEST_BYTES + (8 << 10))
@@ -57,6 +59,12 @@ class Stranger:
         self.turned_out = False
         self._lobby = lobby
         self._deadline = asyncio.get_running_loop().call_later(PATIENCE, self.turn_out)
+
+    async def turn(self) -> bool:
+        """Waits until its first bytes may be worked on. False if it has been turned out instead."""
+        if not self.turned_out:
+            await self._lobby.line.join(self)
+        return not self.turned_out
 
     def needs(self, memory: int) -> None:
         self._lobby.set_aside(self, memory)
@@ -98,6 +106,43 @@ class _Room:
         self._free += self._shares[stranger.crowds].pop(stranger, 0)
 
 
+class _Line:
+    """Lets a few in at each turn of the loop, so that members who are in already are served in between.
+
+    An address with few connections goes first. Of a crowd the newest does, whose caller is still waiting.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[bool, OrderedDict[Stranger, asyncio.Future[None]]] = {
+            True: OrderedDict(),
+            False: OrderedDict(),
+        }
+        self._moving = False
+
+    def join(self, stranger: Stranger) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        turn = self._waiting[stranger.crowds][stranger] = loop.create_future()
+        if not self._moving:
+            self._moving = True
+            loop.call_soon(self._move)
+        return turn
+
+    def release(self, stranger: Stranger) -> None:
+        if (turn := self._waiting[stranger.crowds].pop(stranger, None)) and not turn.done():
+            turn.set_result(None)
+
+    def _move(self) -> None:
+        crowd, few = self._waiting[True], self._waiting[False]
+        for stranger in [
+            *islice(few, LET_IN_A_TURN),
+            *islice(reversed(crowd), LET_IN_A_TURN // 4 if few else LET_IN_A_TURN),
+        ]:
+            self.release(stranger)
+        self._moving = bool(crowd or few)
+        if self._moving:
+            asyncio.get_running_loop().call_soon(self._move)
+
+
 class Lobby:
     """All strangers of one agent."""
 
@@ -106,6 +151,7 @@ class Lobby:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._places, self._memory = _Room(min(MOST_CONNECTIONS, descriptors // 4)), _Room(MOST_MEMORY)
         self._counts: Counter[str] = Counter()
+        self.line = _Line()
 
     def enter(self, sock: socket.socket, address: str) -> Stranger:
         self._counts[address] += 1
@@ -121,6 +167,7 @@ class Lobby:
         if stranger in self._places:
             self._places.take_back(stranger)
             self._memory.take_back(stranger)
+            self.line.release(stranger)
             self._counts[stranger.address] -= 1
             if not self._counts[stranger.address]:
                 del self._counts[stranger.address]

@@ -11,7 +11,7 @@ import pytest
 
 from raybootd.core.protocol.messages import Answer, Order
 from raybootd.host import ports
-from raybootd.net import strangers, tls
+from raybootd.net import gate, strangers, tls
 from raybootd.net.client import Client
 from raybootd.net.gate import Gate
 from raybootd.net.server import Server
@@ -30,6 +30,7 @@ def client_hello():
 @pytest.fixture(params=[False, True], ids=["plain", "tls"])
 async def agent(request, monkeypatch):
     monkeypatch.setattr(strangers, "MOST_CONNECTIONS", PLACES)
+    monkeypatch.setattr(gate, "HOPELESS_HANDSHAKES_A_SECOND", 0.001)
     server = Server(Verifier("main"), Gate(lambda port: []) if request.param else None)
     server.use_keys(["key"])
     release, scrapes, held, writers = asyncio.Event(), [], [], []
@@ -94,7 +95,7 @@ async def test_strangers_make_way_and_members_outnumber_their_places(agent, firs
     agent.release.set()
     assert await asyncio.gather(*members) == [Answer(True)] * 2 * PLACES
     # Without TLS, what is not HTTP is refused at once.
-    assert agent.server.rejected["crowd"] >= 3 * PLACES or (first == b"\x16" and not agent.request.param)
+    assert agent.server.rejected.total() >= 3 * PLACES or (first == b"\x16" and not agent.request.param)
 
 
 async def test_a_flood_from_one_address_leaves_a_slow_caller_from_another_its_place(agent):
@@ -123,6 +124,14 @@ async def test_stalled_handshakes_and_bodies_share_one_budget_of_memory(agent, m
     assert await agent.member("a") == Answer(True)
     await ends(readers[0])
     assert agent.server.refused_lately() == {}
+
+
+async def test_handshakes_that_cannot_succeed_have_a_rate_and_a_members_have_none(agent):
+    agent.release.set()
+    for _ in range(strangers.BURST * 3):
+        await agent.connect(client_hello())
+    assert await asyncio.gather(*map(agent.member, "abcd" * 8)) == [Answer(True)] * 32
+    assert bool(agent.server.rejected["rate"]) == agent.request.param
 
 
 async def test_a_stranger_has_a_deadline_and_a_member_none(agent, monkeypatch):
