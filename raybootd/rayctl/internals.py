@@ -206,6 +206,20 @@ WORK = Feature(
         *_in("dashboard/modules/job/common.py", "job_info_", "job_actor_", work.SUBMISSION_METADATA),
     ),
 )
+USERS = Feature("a job's user is not known", (work.JOB_CONFIG, work.SUBMIT_JOB))
+LOST_HOSTS = Feature("a task on a lost host may wait for six minutes", (work.CONNECT, work.SESSION_FOLDER))
+OFF_THE_HEAD = Feature(
+    "with --head-store, a handover may end submitted jobs and actors that ask for no CPU",
+    (work.PLACE_SUPERVISOR, work.CREATE_ACTOR, work.DRAINING_NODES),
+    since=STORE_SINCE,
+)
+TRAIN_STEPS = Feature(
+    "Ray Train's reports are not counted as progress",
+    texts=(
+        *_in("train/v2/_internal/execution/worker_group/worker.py", work.TRAIN_WORKER),
+        *_in("train/v2/_internal/execution/checkpoint/sync_actor.py", *work.TRAIN_REPORT.split(".")),
+    ),
+)
 LOG_FILES = Feature(
     "Ray's own logs may be taken for a user's, and never be dropped from a full disk",
     texts=_in("_private/ray_constants.py", ":job_id:", ":task_name:", ":actor_name:"),
@@ -228,6 +242,7 @@ OF_EVERY_NODE = (
     NODE_TABLE,
     DRAINS,
     WORK,
+    TRAIN_STEPS,
     LOG_FILES,
 )
 FEATURES = (
@@ -237,6 +252,9 @@ FEATURES = (
     ENCRYPTED_AGENT,
     SWITCHING_CLUSTERS,
     GCS_CLIENTS,
+    USERS,
+    LOST_HOSTS,
+    OFF_THE_HEAD,
 )
 
 # Options that `ray start --help` hides. One that this Ray lacks is left out, and Ray then chooses by itself.

@@ -13,6 +13,7 @@ import grpc
 import pytest
 
 from raybootd.rayctl import arguments, driver_exit, internals, rpc, tls_files
+from raybootd.rayctl.work import names
 from tests.conftest import need_module
 from tests.hosts import ROOT
 
@@ -126,6 +127,14 @@ def test_the_wait_at_a_drivers_exit_is_found_in_rays_library():
     assert bool(driver_exit.find_wait(str(library))) == internals.has_text(
         "_raylet.so:grpc_wait_for_shutdown"
     )
+
+
+def test_every_python_name_that_the_work_needs_is_listed():
+    used = {
+        value for value in vars(names).values() if isinstance(value, str) and re.match(r"ray\.[\w.]+:", value)
+    }
+    assert used
+    assert used <= {name for feature in internals.FEATURES for name in feature.names}
 
 
 def test_every_grpc_method_is_in_the_list():
