@@ -39,7 +39,7 @@ class Cluster(NamedTuple):
 
     def ask(self, route: str, kind: type[T], **arguments: Any) -> T:
         problems: list[RaybootdError] = []
-        order = Order(remote=not self.folders, user=_user(), **arguments)
+        order = Order(remote=not self.folders, user=user_name(), **arguments)
         signer = Signer(self._present_keys().signing, self.name)
         for agent in list(self.endpoints):
             try:
@@ -105,7 +105,7 @@ class Cluster(NamedTuple):
         return marked(base | self.variables() | own_choice)
 
 
-def _user() -> str:
+def user_name() -> str:
     name = f"uid {os.getuid()}"
     with contextlib.suppress(KeyError):
         name = pwd.getpwuid(os.getuid()).pw_name

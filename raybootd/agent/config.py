@@ -43,6 +43,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int |
         stall_timeout=s.stall_timeout,
         node_restarts=plan.node_restarts,
         command=plan.command,
+        repair=s.repair,
         on_missing=s.on_missing,
         on_event=s.on_event,
         setup={audience: line for audience, line in setup.items() if line},

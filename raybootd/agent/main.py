@@ -15,6 +15,7 @@ from raybootd.agent.head.hook import Hook
 from raybootd.agent.head.members import Members
 from raybootd.agent.head.store import HeadStore
 from raybootd.agent.head.table import Table
+from raybootd.agent.head.work import Work
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.keys import KeyKeeper
 from raybootd.agent.member.calls import Calls
@@ -112,7 +113,16 @@ async def _start(keeper: KeeperLink) -> None:
     keys = KeyKeeper(context, routes.server)
     rays, hardware = Rays(context), Hardware(context)
     children = Children(context, inherited.terminal, rays, logs)
-    runtime.add(voter, logs, rays, children, Probes(context), Calls(context), Relays(context, listeners))
+    runtime.add(
+        Work(context),
+        voter,
+        logs,
+        rays,
+        children,
+        Probes(context),
+        Calls(context),
+        Relays(context, listeners),
+    )
     runtime.add(
         Table(context), Members(context), HeadStore(context), Hook(context), hardware, keys, routes.stacks
     )
@@ -132,9 +142,9 @@ async def _start(keeper: KeeperLink) -> None:
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if inherited.set_up or inherited.failure else await gpus_once_set_up(context)
-        kept, rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
+        (kept, earlier), rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
         routes.open_to_agents()
-        context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports))
+        context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports, earlier))
         context.start(check_host(context, hardware, found))
         await startup.find_place(votes=record is not None)
 

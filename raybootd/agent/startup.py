@@ -72,13 +72,13 @@ class Startup:
             if self._me.first_agent and self._plan.mode == "serve":
                 self._cut_short_at = await context.disk.run(journals.ended_abruptly, context.folders.logs)
 
-    async def kept_quarantine(self) -> Quarantine | None:
-        """One from an earlier life of this node."""
-        context = self._context
+    async def kept_quarantine(self) -> tuple[Quarantine | None, tuple[float, ...]]:
+        """One from an earlier life of this node, and the times of those before it."""
+        disk, state = self._context.disk, self._context.folders.state
         with contextlib.suppress(OSError):
             if self._inherited.topology is None:
-                return await context.disk.run(quarantine.read, context.folders.state)
-        return None
+                return await disk.run(quarantine.read, state), await disk.run(quarantine.times, state)
+        return None, ()
 
     async def keep_folders(self, keep_files: Callable[[], None]) -> None:
         """A temp cleaner goes by age, and `rm -rf /tmp/*` by nothing."""

@@ -45,12 +45,20 @@ def wait(args: Arguments) -> int:
         time.sleep(max(0.0, began + RETRY - time.monotonic()))
 
 
+def _as_user() -> dict[str, str]:
+    """What the command of a `run` starts belongs to its attempt, and to no user."""
+    from raybootd.rayctl.work import user
+
+    return {} if "RAYBOOTD_ATTEMPT" in os.environ else user.variables(access.user_name())
+
+
 def env(args: Arguments) -> int:
     from raybootd.rayctl.environment import is_stale
     from raybootd.rayctl.node_variables import MARK, marked
 
     # This process ends at once, and in `$(...)` its parent does too. The session is the shell's.
     variables = access.find(args.flags).variables(for_pid=os.getsid(0) or 1)
+    variables |= _as_user()
     for name in os.environ.keys() - variables.keys():
         if is_stale(name, os.environ):
             print(f"unset {name}")
@@ -74,7 +82,7 @@ def exec_(args: Arguments) -> int:
     with contextlib.suppress(OSError, KeyError):
         if cluster.folders and (warning := private_code.warning(args.command, cluster.folders[0])):
             print(f"raybootd: {warning}", file=sys.stderr)
-    return become(args.command, cluster.driver_env())
+    return become(args.command, cluster.driver_env() | _as_user())
 
 
 def stop(args: Arguments) -> int:
@@ -136,7 +144,7 @@ def _end_quarantine_here(args: Arguments) -> bool:
 def handover(args: Arguments) -> int:
     cluster = access.find(args.flags)
     before = cluster.ask("status", Status)
-    answer = cluster.ask("handover", Answer, node=args.node)
+    answer = cluster.ask("handover", Answer, node=args.node, force=args.force)
     deadline = time.monotonic() + HANDOVER_LIMIT
     while not answer.done:
         try:

@@ -119,6 +119,10 @@ def _handover(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="Go ahead, though running work will end.")
+
+
 def _secret(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
 
@@ -216,6 +220,12 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     ),
     "serve": ("start.serve", "Form the cluster and keep it up until stopped.", "", [_settings]),
     "status": ("status.status", "Show the cluster and each node.", "", [_json, _status, _finding]),
+    "jobs": (
+        "work.jobs",
+        "Show the jobs that run or wait, and what they hold.",
+        "",
+        [_json, _status, _finding],
+    ),
     "wait": ("control.wait", "Exit 0 once the cluster has its nodes alive in Ray.", "", [_wait, _finding]),
     "exec": ("control.exec_", "Run CMD here, with the cluster's address and token.", "-- CMD...", [_finding]),
     "env": ("control.env", "Print the cluster's address and token as shell exports.", "", [_finding]),
@@ -233,7 +243,7 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
         "",
         [_node, _finding],
     ),
-    "handover": ("control.handover", "Move the head, for maintenance.", "", [_handover, _finding]),
+    "handover": ("control.handover", "Move the head, for maintenance.", "", [_handover, _force, _finding]),
     "why": (
         "why.why",
         "Name the first failure, also after the cluster is gone.",

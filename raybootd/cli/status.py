@@ -1,18 +1,14 @@
 """`status`: the cluster and each node."""
 
-import sys
-import time
-
 import msgspec
 
 from raybootd import access
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import paint, table
+from raybootd.cli.watch import show
 from raybootd.core.hostlist import fold
 from raybootd.core.protocol.messages import NodeStatus, Status
-from raybootd.net.signing import Unreachable
 
-WATCH_PERIOD = 1.0
 # Past this many nodes, those in the same state share a row.
 MOST_ROWS = 40
 
@@ -22,19 +18,7 @@ def status(args: Arguments) -> int:
         found = access.find(args.flags).ask("status", Status)
         return msgspec.json.encode(found).decode() if args.json else render(found)
 
-    shown = look()
-    live = args.watch and sys.stdout.isatty() and not args.json
-    while True:
-        print("\x1b[H\x1b[2J" * live + shown, flush=True)
-        if not args.watch:
-            return 0
-        last = shown
-        while shown == last:
-            time.sleep(WATCH_PERIOD)
-            try:
-                shown = look()
-            except Unreachable as error:
-                shown = msgspec.json.encode({"error": str(error)}).decode() if args.json else str(error)
+    return show(args, look)
 
 
 def _remark(node: NodeStatus) -> str:

@@ -223,6 +223,16 @@ class Settings(Struct, frozen=True):
             reloads=True,
         ),
     ] = ()
+    repair: Annotated[
+        str | None,
+        Option(
+            "CMD",
+            str,
+            "A shell line, run on a quarantined node once its work is gone, with the finding in RAYBOOTD_REASON. "
+            "It may reboot the host.",
+            reloads=True,
+        ),
+    ] = None
     mlflow: Annotated[
         bool,
         Option(
@@ -282,6 +292,16 @@ class Settings(Struct, frozen=True):
         int,
         Option("N", values.whole(0), "Runs of the command again after the cluster, not the command, failed."),
     ] = 0
+    progress: Annotated[
+        str | None,
+        Option(
+            "REGEX",
+            values.pattern,
+            "A line of a job's output, from any of its processes, that matches counts as one step.",
+            "Ray Train's reports, else tasks and actor calls that finish",
+            reloads=True,
+        ),
+    ] = None
     stall_timeout: Annotated[
         float | None,
         Option("T", values.timeout, "End an attempt in which nothing has moved for T.", "never"),

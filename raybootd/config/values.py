@@ -113,6 +113,13 @@ def timeout(text: str) -> float:
     return seconds
 
 
+def pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"{text[:80]!r} is not a regular expression: {error}") from None
+
+
 def named(text: str) -> tuple[str, str]:
     key, _, value = text.partition("=")
     if not value.strip():

@@ -20,6 +20,9 @@ from raybootd.core.protocol.stored import Leadership
 from raybootd.core.saved import HeadMemory
 from raybootd.core.turn import Turn
 from raybootd.core.work.command import Command
+from raybootd.core.work.drains import Drains
+from raybootd.core.work.losses import Losses
+from raybootd.core.work.record import Record
 from raybootd.core.work.unplaceable import Unplaceable
 
 # Some deciders look at every member, so a large cluster calls them less often.
@@ -47,12 +50,15 @@ class Head:
         self.cluster = Cluster(turn, self.rendezvous, was.formed, inherits_ray)
         self.announcer = Announcer(turn, self.rendezvous, self.cluster.table, was.starting)
         self.orders = Orders(turn, self.cluster)
+        self.record, self.losses, self.drains = Record(turn), Losses(turn, was.lost), Drains(turn)
         self.quarantines = Quarantines(turn, was.strikes)
         self.rdma_ports = RdmaPorts(turn)
         self.history = History(turn, was.verdict, was.working)
         self.command: Command | None = None
         if turn.config.mode == "run":
-            self.command = Command(turn, supervisor, was.run, was.command_ran_out_of_memory, was.awaited_jobs)
+            self.command = Command(
+                turn, supervisor, was.run, was.command_ran_out_of_memory, was.earlier_jobs, was.awaited_jobs
+            )
         self.unplaceable = Unplaceable(turn)
         self.on_missing = OnMissing(turn, supervisor)
         self.succession = Succession(turn)
@@ -72,11 +78,15 @@ class Head:
         self._reviewed_at = turn.now
         return [
             ("cluster", self.cluster),
+            ("losses", self.losses),
+            ("work", self.record),
+            ("may_drain", self.drains),
             ("quarantines", self.quarantines),
             ("", self.rdma_ports),
             ("blame", self.history),
             *([("attempt", self.command)] if self.command else []),
             ("", self.on_missing),
+            ("", self.orders),
             *always,
         ]
 
@@ -85,11 +95,16 @@ class Head:
         seen.is_head = True
         seen.cluster = self.cluster.view()
         seen.quarantines = self.quarantines.view()
+        seen.work, seen.losses, seen.may_drain = self.record.view(), self.losses.view(), self.drains.view()
         seen.blame = self.history.view()
         if self.command:
             seen.attempt = self.command.view()
-        seen.unplaceable = self.unplaceable.view()
+        seen.unplaceable, seen.gpus = self.unplaceable.view(), self.unplaceable.gpus
         seen.succession = self.succession.view()
+
+    def depose(self) -> None:
+        self.rendezvous.depose()
+        self.orders.depose()
 
     def member_reported(self, ask: MemberReported) -> bool:
         self.rdma_ports.member_reported(ask)
@@ -103,6 +118,7 @@ class Head:
             **self.announcer.kept(),
             **self.quarantines.kept(),
             **self.history.kept(),
+            **self.losses.kept(),
             **(self.command.kept() if self.command else {}),
         )
         return {"head": memory}

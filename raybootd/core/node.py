@@ -27,6 +27,7 @@ from raybootd.core.election.voter import Voter
 from raybootd.core.head import Head, Place
 from raybootd.core.health.own import Health
 from raybootd.core.health.quarantines import Quarantines
+from raybootd.core.health.repair import Repair
 from raybootd.core.incidents.fault_log import FaultLog
 from raybootd.core.incidents.history import History
 from raybootd.core.member import readiness
@@ -45,12 +46,13 @@ from raybootd.core.ray.desired import Rays
 from raybootd.core.ray.lifecycle import RaySlot
 from raybootd.core.saved import Saved
 from raybootd.core.turn import Turn
+from raybootd.core.work.attempt_jobs import AttemptJobs
 from raybootd.core.work.attempts import ABORT_GRACE
 from raybootd.core.work.command import Command
-from raybootd.core.work.left_jobs import LeftJobs
+from raybootd.core.work.losses import Losses
+from raybootd.core.work.record import Record
 from raybootd.core.work.stall import Stall
 from raybootd.core.work.unplaceable import Unplaceable
-from raybootd.errors import RaybootdError
 
 # Deciders whose views still change after this many passes are undoing each other's work.
 MOST_PASSES = 50
@@ -81,6 +83,8 @@ class Snapshot(Struct, frozen=True):
     findings: dict[tuple[str, str], int]
     # This node is head, and a majority of the voters has yet to store what an operator has decided.
     decision_pending: bool
+    # The jobs and actors that have been lost under this head, by cause.
+    lost: dict[str, int]
 
 
 class AskHead(Struct, frozen=True):
@@ -102,7 +106,8 @@ class Node:
         self.shutdown = Shutdown(
             turn, supervisor, saved.outcome, saved.failure, saved.exit_after_failure, saved.stop_ordered
         )
-        self.health = Health(turn, saved.suspicion, saved.quarantine)
+        self.health = Health(turn, saved.quarantine, saved.quarantined_at)
+        self.repair = Repair(turn, supervisor)
         self.services = Services(turn, supervisor, saved.set_up)
         self.readiness = readiness.Readiness(turn, saved.bring_up)
         self.finds = Finds(turn)
@@ -153,6 +158,7 @@ class Node:
             self.services.probe_seconds | (self.rays.probe_seconds if self.rays else {}),
             dict(self.health.counts),
             not seen.election.decisions_are_safe,
+            seen.losses.counts,
         )
 
     # Deciding
@@ -171,6 +177,7 @@ class Node:
         for place in self.head.order() if self.head else ():
             if self._turn.seen.election.leadership:
                 yield place
+        yield "repair", self.repair
         yield "bring_up", self.readiness
 
     def _decide(self) -> None:
@@ -221,6 +228,7 @@ class Node:
         seen.faults = self.faults.view()
         seen.shutdown = self.shutdown.view()
         seen.health = self.health.view()
+        seen.repair = self.repair.view()
         seen.services = self.services.view()
         seen.bring_up = self.readiness.view()
         if self.link and self.rays:
@@ -250,7 +258,7 @@ class Node:
     def _follow_leadership(self) -> None:
         turn, leadership = self._turn, self._turn.seen.election.leadership
         if self.head and (leadership is None or leadership.first_epoch != self.head.first_epoch):
-            self.head.rendezvous.depose()
+            self.head.depose()
             self.head, turn.seen = None, Views(link=turn.seen.link, election=turn.seen.election)
             self._show()
         if leadership is None:
@@ -270,8 +278,7 @@ class Node:
         turn, saved = self._turn, self.saved
         self.host.connected(event)
         turn.ask(asks.Reached("agent"))
-        if event.quarantine:
-            self.health.restored(event.quarantine)
+        self.health.restored(event.quarantine, event.quarantined_at)
         if event.record is not None:
             self.voter = Voter(turn, event.record, saved.leadership, saved.voters)
             turn.seen.election = self.voter.view()
@@ -325,17 +332,14 @@ class Node:
             self.health.undrain(number)
         elif request.route == "find":
             self.finds.asked(number, message)
+        elif self.head:
+            self.head.orders.take(number, request.route, message)
         else:
-            try:
-                turn.do(Reply(number, self._take_order(request.route, message)))
-            except RaybootdError as error:
-                turn.do(Reply(number, error=str(error)))
-        return request.route in ORDERS_THAT_CHANGE
+            turn.do(Reply(number, self._pass_order_on(request.route, message)))
+        return request.route in (*ORDERS_THAT_CHANGE, "jobs")
 
-    def _take_order(self, route: str, order: Order) -> object:
+    def _pass_order_on(self, route: str, order: Order) -> object:
         turn, link = self._turn, self._turn.seen.link
-        if self.head:
-            return self.head.orders.take(route, order)
         if link.assignment and link.in_touch and link.assignment.lead.incarnation != turn.me.incarnation:
             return AskHead(link.assignment.lead)
         if route != "stop":
@@ -396,7 +400,7 @@ _ROUTES: Routes = {
     **_to(lambda node, _: node.faults, FaultLog.tell_head, FaultLog.head_heard, FaultLog.count_restart),
     **_to(lambda node, _: node.shutdown, Shutdown.end, Shutdown.fail, Shutdown.stop),
     **_to(lambda node, _: node.shutdown, Shutdown.cannot_go_on, Shutdown.peers_told),
-    **_to(lambda node, _: node.health, Health.looked, Health.looked_again),
+    **_to(lambda node, _: node.health, Health.looked, Health.looked_again, Health.repair_begins),
     **_to(lambda node, _: node.link, Link.head_sought, Link.poll_ended, Link.witnesses_answered),
     **_to(lambda node, _: node.voter, Voter.vote_stored, Voter.former_voters_answered, Voter.store_proved),
     **_to(
@@ -418,8 +422,10 @@ _ROUTES: Routes = {
     **_to_head(lambda head: head.cluster, Cluster.conclude, Cluster.swap_for_spare),
     **_to_head(lambda head: head.cluster.table, Table.members_probed, Table.raylet_reached, Table.synced),
     **_to_head(lambda head: head.history, History.member_fault, History.interrupted, History.attempt_began),
+    **_to_head(lambda head: head.record, Record.read, Record.look),
+    **_to_head(lambda head: head.losses, Losses.former_work, Losses.work_ended),
     **_to_head(lambda head: head.unplaceable, Unplaceable.read),
     **_to_head(lambda head: head.command, Command.log_read),
-    **_to_head(lambda head: head.command.jobs if head.command else None, LeftJobs.listed),
+    **_to_head(lambda head: head.command.jobs if head.command else None, AttemptJobs.jobs_ended),
     **_to_head(lambda head: head.command.stall if head.command else None, Stall.sought),
 }

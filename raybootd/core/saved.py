@@ -31,6 +31,9 @@ class HeadMemory(Struct, frozen=True):
     strikes: dict[str, int] = {}
     # Submitted jobs that were still running when the command ended.
     awaited_jobs: list[str] = []
+    # The jobs from before the present attempt, and how many jobs and actors each cause has ended.
+    earlier_jobs: list[str] = []
+    lost: dict[str, int] = {}
     # Seconds after the stop signal at which the launcher kills a node.
     killed_after: float | None = None
     # The history last said that the cluster is working.
@@ -54,9 +57,9 @@ class Saved(Struct, frozen=True, kw_only=True):
     # `raybootd stop` came while there was no head.
     stop_ordered: bool = False
     outcome: Outcome | None = None
-    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
-    suspicion: Quarantine | None = None
+    # Why this node is out, and the wall times at which it has gone out.
     quarantine: Quarantine | None = None
+    quarantined_at: tuple[float, ...] = ()
     # This node's NVLink domain and its switch; None until they have been looked up.
     topology: tuple[str, str] | None = None
     # Faults that the head has not heard of yet, with when each was noticed.

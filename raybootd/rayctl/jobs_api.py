@@ -2,8 +2,6 @@
 
 import aiohttp
 
-from raybootd.core.protocol.events import SubmittedJob
-
 TIMEOUT = aiohttp.ClientTimeout(60)
 
 
@@ -12,18 +10,18 @@ def _session(token: str) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(headers=headers, timeout=TIMEOUT, raise_for_status=True)
 
 
-async def submitted(dashboard: str, token: str) -> tuple[SubmittedJob, ...] | None:
-    """None if the dashboard does not answer."""
+async def _unfinished(dashboard: str, token: str) -> list[str] | None:
+    """The ids of the submitted jobs that wait or run. None if the dashboard does not answer."""
     try:
         async with _session(token) as session, session.get(f"http://{dashboard}/api/jobs/") as response:
             jobs = await response.json()
     except (aiohttp.ClientError, OSError):
         return None
-    return tuple(
-        SubmittedJob(job["submission_id"], job["status"], job.get("driver_exit_code"))
+    return [
+        job["submission_id"]
         for job in jobs
-        if job["submission_id"]
-    )
+        if job["submission_id"] and job["status"] in ("PENDING", "RUNNING")
+    ]
 
 
 async def resume_watch(dashboard: str, dashboard_agent: str, token: str) -> bool:
@@ -32,12 +30,12 @@ async def resume_watch(dashboard: str, dashboard_agent: str, token: str) -> bool
     Ray's job manager fails the jobs whose driver has died, but it starts only when it is first
     needed. Asking the head's dashboard agent for a job's logs starts it.
     """
-    if (jobs := await submitted(dashboard, token)) is None:
+    if (jobs := await _unfinished(dashboard, token)) is None:
         return False
-    for job in [job for job in jobs if not job.ended][:1]:
+    for job in jobs[:1]:
         try:
             async with _session(token) as session:
-                await session.get(f"http://{dashboard_agent}/api/job_agent/jobs/{job.id}/logs")
+                await session.get(f"http://{dashboard_agent}/api/job_agent/jobs/{job}/logs")
         except (aiohttp.ClientError, OSError):
             return False
     return True

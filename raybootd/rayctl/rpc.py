@@ -112,9 +112,11 @@ class Rpc(NamedTuple):
             strategy = gang.details.rpartition(":")[2].partition("|")[0] or "PACK"
             requests.append(Request(tuple(map(_bundle, gang.requests)), strategy))
         living = (node for node in state.node_states if node.status != _DEAD)
-        # Without a request, only their number matters.
+        # Without a request, only their number and their GPUs matter.
         return requests, [
-            Capacity(dict(node.total_resources), dict(node.labels)) if requests else Capacity({})
+            Capacity(dict(node.total_resources), dict(node.labels))
+            if requests
+            else Capacity({"GPU": node.total_resources.get("GPU", 0.0)})
             for node in living
         ]
 

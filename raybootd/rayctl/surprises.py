@@ -31,7 +31,10 @@ _OWN_VARIABLES = (
     consent.VARIABLE,
     OWNER,
     MARK,
-    *(f"RAYBOOTD_{name}" for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING")),
+    *(
+        f"RAYBOOTD_{name}"
+        for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING", "EXCEPTION_FILE")
+    ),
     no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )

@@ -23,7 +23,7 @@ async def main(verb, *arguments):
     while verb == "watch":
         print(msgspec.json.encode(await reader.read()).decode(), flush=True)
         await asyncio.sleep(0.5)
-    jobs = await reader.read(thorough=True)
+    jobs = await reader.read("thorough")
     print(msgspec.json.encode(jobs).decode())
     for job in jobs:
         if verb == "signal" and job.id == arguments[0]:

@@ -66,7 +66,7 @@ class Agent:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
             record = host.vote[1] if usable else saved.vote or VoterRecord()
         quarantine = None if saved.topology else host.quarantine
-        post(events.Connected(record, quarantine, host.topology, host.rdma_ports))
+        post(events.Connected(record, quarantine, host.topology, host.rdma_ports, host.quarantined_at))
         self.look()
         post(events.HostChecked())
         if not saved.address:
@@ -349,6 +349,32 @@ class Agent:
         alive = tuple(node_id in gcs.table for node_id in effect.check)
         self.later(0.002, events.TableSynced(effect, nodes, tuple(effect.unregister), alive))
 
+    def _gcs(self):
+        return not self.host.out_of_descriptors and self.world.ray.reach(
+            self.host, (self.host.name, GCS_PORT)
+        )
+
+    def read_work(self, effect):
+        def read():
+            if gcs := self._gcs():
+                jobs = tuple(job.as_observed(gcs) for job in self.world.jobs if job.session is gcs.known)
+                self.later(0.002, events.WorkRead(effect, jobs))
+            else:
+                self.later(1.0, events.WorkRead(effect, error="UNAVAILABLE"))
+
+        self.world.after(1.2 * (effect.depth == "thorough"), self.run, read)
+
+    def signal_job(self, effect):
+        job = next(job for job in self.world.jobs if job.id == effect.job.id)
+        if job.driver.host.agent_runs and self.world.network.linked(self.host, job.driver.host):
+            job.signal(effect.number)
+
+    def end_jobs(self, effect):
+        for job in self.world.jobs if (gcs := self._gcs()) else ():
+            if job.id in {one.id for one in effect.jobs}:
+                job.end("stopped")
+        self.later(0.002 if gcs else 1.0, events.JobsEnded(effect, "" if gcs else "UNAVAILABLE"))
+
     def use_store(self, effect):
         self._store_use = effect
         if effect.use != "leave":
@@ -455,7 +481,9 @@ class Agent:
         self.later(0.005, events.DrainAnswered(effect.name, "" if gcs else "UNAVAILABLE"))
 
         def drained():
-            if not starter.frozen:
+            if starter.raylet_runs and any(job.holds(starter) for job in self.world.jobs):
+                self.world.after(0.5, drained)
+            elif not starter.frozen:
                 starter.end(RAYLET, None, "it has drained")
                 gcs.table.pop(effect.node_id, None)
 
@@ -486,9 +514,12 @@ _HANDLERS = {
     effects.SaveStacks: _ignore,
     effects.ReadDemand: lambda agent, effect: agent.later(0.002, events.DemandRead([], [])),
     effects.LookForMovement: Agent.look_for_movement,
-    effects.ListJobs: lambda agent, effect: agent.later(0.002, events.JobsListed(())),
+    effects.ReadWork: Agent.read_work,
+    effects.SignalJob: Agent.signal_job,
+    effects.EndJobs: Agent.end_jobs,
+    effects.DismissHelpers: _ignore,
     effects.LookAgain: Agent.look_again,
-    effects.StoreQuarantine: lambda agent, effect: setattr(agent.host, "quarantine", effect.quarantine),
+    effects.StoreQuarantine: lambda agent, effect: agent.host.store_quarantine(effect.quarantine),
     effects.Reply: Agent.reply,
     effects.StoreVote: Agent.store_vote,
     effects.CallVoter: Agent.call_voter,

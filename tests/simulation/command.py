@@ -2,6 +2,8 @@
 
 from signal import SIGKILL
 
+from tests.simulation.jobs import Job
+
 
 class Command:
     def __init__(self, keeper, spawn):
@@ -16,15 +18,24 @@ class Command:
         self.raylets = self.world.ray.raylets_of(keeper.host)
         self.world.tell(keeper.host.name, f"COMMAND attempt {self.attempt} of {self.run} starts")
         self.world.invariants.command_started(self)
-        self.world.after(self.world.shape.command_seconds, self._finish)
+        shape, driver = self.world.shape, keeper.processes.get("ray")
+        self.job, submits = None, shape.command_kind != "driver"
+        if driver and driver.raylet_runs:
+            self.job = Job(driver, self.raylets, shape.command_seconds, self, submits, shape.command_code)
+        leaves = self.job and shape.command_kind == "leaves"
+        self.world.after(
+            0.5 if leaves else shape.command_seconds, self._finish, 0 if leaves else shape.command_code
+        )
 
-    def _finish(self):
+    def _finish(self, code):
         if self.status is None:
             self.finished = True
-            self._exit(self.world.shape.command_code)
+            self._exit(code)
 
     def raylet_gone(self, raylet):
         if raylet in self.raylets and self.world.shape.command_is_fragile:
+            if self.job:
+                self.job.stand_still()
             self.world.after(0.05 + self.world.dice.random(), self._fail, raylet.host)
 
     def _fail(self, host):
@@ -53,6 +64,8 @@ class Command:
     def kill(self, why, status=-SIGKILL):
         if self.status is None:
             self.status = status
+            if self.job and not self.job.submitted:
+                self.job.end("ended")
             self.world.tell(
                 self.keeper.host.name, f"COMMAND attempt {self.attempt} is over ({status}): {why}"
             )

@@ -14,6 +14,11 @@ AT_STAKE = {
     12: "a node runs",
     13: "a node runs",
     14: "a host has work",
+    15: "a host has a driver",
+    16: "a host is quarantined",
+    17: "a host has the driver of a run",
+    18: "a host has a user's driver",
+    19: "a host has the driver of a run",
 }
 
 

@@ -6,9 +6,11 @@ A fault of the network excuses nothing by itself. Only the silence that an agent
 from raybootd.core.protocol.findings import HealthFinding
 from raybootd.core.protocol.messages import Order
 from raybootd.core.protocol.ray_names import GCS, RAYLET
+from tests.simulation.jobs import Job
 
 LOST_GPU = HealthFinding("fault", "GPU 1 is lost", check="nvidia", fatal=True)
-XID_79 = HealthFinding("fault", "GPU 1 fell off the bus (Xid 79)", 79, True, "nvidia", fatal=True)
+XID_79 = HealthFinding("fault", "GPU 1 fell off the bus (Xid 79)", 79, False, "nvidia", fatal=True)
+CHECK_FAILS = HealthFinding("fault", "the check mount failed", check="nvidia")
 
 
 class Faults:
@@ -18,6 +20,7 @@ class Faults:
         self.world, self.network, self.promises = world, world.network, world.invariants
         # Seconds by which these faults may put off the settling: the product's limits on a frozen Ray and a slow one.
         self.extra_time = 0.0
+        self._broke_gpu = False
 
     def _broke(self, host, text, why, parts, lasts):
         """A verdict may name those parts of the host, if it is reached while the fault lasts."""
@@ -184,9 +187,13 @@ class Faults:
         else:
             self.world.excuses.grant(13, [host], "its hardware is bad", lambda: host.findings, parts=parts)
         host.findings = (finding,)
-        self.world.after(0.05 if finding.once else 2.0, lambda: host.agent and host.agent.look())
+        self.world.after(0.05 if finding.xid else 2.0, lambda: host.agent and host.agent.look())
         self.world.after(max(seconds, 2.5), self._mend_gpu, host)
-        for command in self.promises.commands:
+        self.extra_time = max(self.extra_time, 130.0 if host.quarantined_at or self._broke_gpu else 40.0)
+        self._broke_gpu = True
+        for job in self.world.jobs:
+            job.doomed |= finding.fatal and job.is_on(self._starter(host))
+        for command in self.promises.commands if finding != CHECK_FAILS else ():
             command.raylet_gone(self._starter(host))
 
     def _mend_gpu(self, host):
@@ -201,15 +208,37 @@ class Faults:
     def raise_xid(self, host, seconds):
         self.break_gpu(host, seconds, XID_79)
 
+    def fail_check(self, host, seconds):
+        """It harms no work."""
+        self.break_gpu(host, seconds, CHECK_FAILS)
+
+    def fail_check_for_long(self, host, seconds):
+        self.fail_check(host, 30 + seconds)
+        self.extra_time += 30
+
+    def fail_every_check(self, host, seconds):
+        for other in self.world.hosts:
+            self.fail_check(other, seconds)
+
+    # Users
+
+    def start_job(self, host, seconds):
+        """A driver there, with an actor on the next host. Ray takes no work on a raylet that drains."""
+        hosts = self.world.hosts
+        driver, other = self._starter(host), self._starter(hosts[(host.rank + 1) % len(hosts)])
+        usable = [one for one in (driver, other) if one and not one.written_off and one.host.is_ready]
+        if self.world.shape.mode == "serve" and driver in usable:
+            Job(driver, [one for one in usable[1:] if one.joined is driver.joined], 5 + seconds)
+
     # Operators
 
     def drain(self, host, seconds=0, asked_on=0):
         self.world.tell("FAULT", f"drain {host.name}, asked on node{asked_on}")
         self.world.order(asked_on, "drain", Order(node=host.name))
 
-    def hand_over(self, host, seconds=0):
-        self.world.tell("FAULT", f"handover, asked on {host.name}")
-        self.world.order(host.rank, "handover", Order())
+    def hand_over(self, host, seconds=0, force=False):
+        self.world.tell("FAULT", f"handover{' --force' * force}, asked on {host.name}")
+        self.world.order(host.rank, "handover", Order(force=force))
 
     def restart_service(self, host, seconds=0):
         """Under `run`, SIGTERM on any node stops the whole run."""

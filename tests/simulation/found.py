@@ -7,6 +7,24 @@ from tests.simulation.schedule import Story
 from tests.simulation.world import Shape
 
 STORIES = {
+    "a drain waits for a driver": Story(Shape(), [(4.0, "start_job", 1, 20.0), (4.1, "drain", 1, 0.5)]),
+    "a handover that would end work is refused": Story(
+        Shape(), [(4.0, "start_job", 1, 20.0), (4.1, "hand_over", 0, 0.5)]
+    ),
+    "a finding that lasts lets the work finish": Story(
+        Shape(minimum=2), [(4.0, "start_job", 1, 50.0), (5.0, "fail_check_for_long", 2, 40.0)]
+    ),
+    "a host returns by itself": Story(Shape(), [(4.0, "raise_xid", 1, 8.0)]),
+    "a submitted job ends with its attempt": Story(
+        Shape(mode="run", retries=1, command_kind="waits"), [(4.0, "kill_raylet", 1, 0.5)]
+    ),
+    "lost work is said": Story(Shape(), [(4.0, "start_job", 1, 30.0), (10.0, "kill_raylet", 2, 12.0)]),
+    "no answer from GCS is not no jobs": Story(
+        Shape(mode="run", command_kind="leaves"), [(2.0, "run_out_of_descriptors", 0, 3.0)]
+    ),
+    "a job that was left running has not succeeded when its GCS is stopped": Story(
+        Shape(mode="run", voters=1, minimum=2, command_kind="leaves"), [(0.61, "break_gpu", 0, 8.0)]
+    ),
     # These are named for what must hold. A guard has the name of its story.
     "a head without its voters waits as long as they do": Story(Shape(), [(4.0, "isolate", 0, 4.0)]),
     "a voter that has answered a beat is not silent": Story(

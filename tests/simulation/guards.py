@@ -190,6 +190,43 @@ GUARDS = [
         "if most_are_silent or (alone and not cut_off):",
         "if most_are_silent:",
     ),
+    Guard(
+        "a drain waits for a driver",
+        15,
+        "core/work/drains.py",
+        "job.driver == node and not job.seen.submitted",
+        "False",
+    ),
+    Guard(
+        "a handover that would end work is refused",
+        15,
+        "core/cluster/orders.py",
+        "if not order.force:",
+        "if False:",
+    ),
+    Guard(
+        "a finding that lasts lets the work finish",
+        15,
+        "core/health/quarantines.py",
+        "elif found.fatal or not",
+        "elif True or not",
+    ),
+    Guard("a host returns by itself", 16, "core/health/own.py", "times <= len(PROBATION) and", "False and"),
+    Guard(
+        "a submitted job ends with its attempt",
+        17,
+        "core/work/attempt_jobs.py",
+        "if job.is_work and job.id not in self._ended]",
+        "if False]",
+    ),
+    Guard("lost work is said", 18, "core/work/losses.py", 'turn.record("lost", node, text)', "pass"),
+    Guard(
+        "no answer from GCS is not no jobs",
+        19,
+        "core/work/attempt_jobs.py",
+        "UNAVAILABLE if turn.waited_until(self._known_at + PATIENCE) else None",
+        "0",
+    ),
 ]
 
 

@@ -28,7 +28,7 @@ class Host:
         self.out_of_descriptors = False
         self.ray_never_starts = False
         # What its health check finds, and the quarantine file.
-        self.findings, self.quarantine = (), None
+        self.findings, self.quarantine, self.quarantined_at = (), None, ()
         self.topology = "", ""
         self.rdma_ports = ""
         # The outcome with which each of its lives has ended.
@@ -59,6 +59,13 @@ class Host:
     @property
     def is_in_touch(self):
         return self.agent_runs and self.agent.loop.snapshot.in_touch
+
+    @property
+    def is_ready(self):
+        snapshot = self.agent_runs and self.agent.loop.snapshot
+        return bool(
+            snapshot and not (snapshot.not_ready or snapshot.assignment.drain or snapshot.assignment.retire)
+        )
 
     def voters(self):
         ranks = self.peers or range(len(self.world.hosts))
@@ -111,6 +118,10 @@ class Host:
         gcs = self.world.ray.gcs.get(self.rank)
         return bool(gcs and gcs.up)
 
+    def store_quarantine(self, quarantine):
+        self.quarantine = quarantine
+        self.quarantined_at = quarantine.times if quarantine else self.quarantined_at
+
     def mend_disk(self):
         self.disk = "well"
         writes, self.stalled_writes = self.stalled_writes, []
@@ -124,6 +135,40 @@ class Host:
         self.keeper.end()
         if self.world.shape.mode == "serve" and (outcome is None or outcome.code):
             self.world.after(SERVICE_RESTART, lambda: self.up and self.power_on())
+
+
+class Repair:
+    """`--repair`: the line "reset" cures the host, "reboot" does so by a reboot, and any other fails."""
+
+    def __init__(self, keeper, spawn):
+        self.keeper, host, line = keeper, keeper.host, spawn.argv[-1]
+        keeper.world.invariants.repair_began(host)
+        if line in ("reset", "reboot"):
+            host.findings = ()
+        keeper.world.after(2.0, self._reboot if line == "reboot" else self._end, int(line != "reset"))
+
+    def _end(self, code):
+        if self.keeper.alive and "repair" in self.keeper.children:
+            self.keeper.child_ended("repair", code)
+            if self.keeper.host.agent:
+                self.keeper.host.agent.look()
+
+    def _reboot(self, code):
+        host = self.keeper.host
+        if self.keeper.alive:
+            parts = "host", "agent", "raylet"
+            host.world.excuses.grant(13, [host], "it has rebooted", lambda: not host.is_in_touch, parts=parts)
+            host.power_off()
+            host.world.after(20.0, host.power_on)
+
+    def write_off(self):
+        pass
+
+    def kill(self, why):
+        pass
+
+
+_PROCESSES = {"ray": lambda keeper, spawn: Starter(keeper, spawn.name), "command": Command, "helper": Repair}
 
 
 class Keeper:
@@ -204,9 +249,7 @@ class Keeper:
             self.lease(spawn.lease.until)
         if spawn.name not in self.children:
             self.children[spawn.name] = Child()
-            self.processes[spawn.name] = (
-                Starter(self, spawn.name) if spawn.kind == "ray" else Command(self, spawn)
-            )
+            self.processes[spawn.name] = _PROCESSES[spawn.kind](self, spawn)
             self.publish()
 
     def child_ended(self, name, status):

@@ -23,6 +23,10 @@ BEAT = 1.0
 LEASE, SELF_DOUBT = 2, 3
 # Failures after which a host is quarantined, and after which a new raylet counts as behind a firewall.
 STRIKES, REACH_TRIES = 3, 4
+HARMLESS = ("a drain was asked for", "a handover was asked for", "its hardware is bad")
+# Until then the head may not have seen a job.
+KNOWN_AFTER = 2.5
+LOSS_SAID_WITHIN = 8.0
 
 
 class Violation(AssertionError):
@@ -36,7 +40,7 @@ class Invariants:
         self.world, self.excuses, self.evidence = world, world.excuses, world.evidence
         self.coverage = Coverage()
         self.commands, self._unreached = [], Counter()
-        self.heads_by_epoch = {}
+        self.heads_by_epoch, self.repairs = {}, []
         # The voters that have stored each epoch; when each host last was head, and of which epoch; each run's code.
         self._stored, self._was_head, self._told = defaultdict(set), {}, {}
         # The excuses that an order has brought, until it is answered; and since when each host has been wrongly ready.
@@ -63,6 +67,14 @@ class Invariants:
                     excused[3, host] = "a majority has lost the head"
             if host in working:
                 promises.append(14)
+            if any(job.runs and job.driver.host is host for job in world.jobs):
+                promises += (15, 17, 19) if world.shape.mode == "run" else (15, 18)
+                if self.excuses.cover(14, host) and excused.get((14, host)) not in HARMLESS:
+                    excused[15, host] = excused.get((14, host))
+                if world.faults_so_far(since=world.now - 25):
+                    excused[18, host] = "other faults overlap"
+            if host.quarantine:
+                promises.append(16)
             if self._check_readiness(host):
                 promises.append(7)
             for promise in promises:
@@ -187,7 +199,9 @@ class Invariants:
         if request.route == "stop":
             self.stop_asked(self.world.hosts if term else [host], host.keeper)
         elif term and request.route == "handover":
-            granted = self.may_step_down(host, "a handover was asked for", lambda: host.holds(term))
+            granted = self.may_step_down(
+                host, "a handover was " + ("forced" if order.force else "asked for"), lambda: host.holds(term)
+            )
         elif term and request.route in ("drain", "remove"):
             node = next(other for other in self.world.hosts if other.name == order.node.lower())
             self.set_aside.add(node)
@@ -243,7 +257,7 @@ class Invariants:
 
         def lasts():
             memory = host.keeper.memory if host.keeper else {}
-            unsettled = memory.get("suspicion") or memory.get("quarantine") or host.quarantine
+            unsettled = memory.get("quarantine") or host.quarantine
             return host.findings or unsettled or not host.is_in_touch
 
         host.was_found_faulty = True
@@ -276,7 +290,46 @@ class Invariants:
         host = by or raylet.host
         if self._has_work(raylet) and not (self.excuses.cover(14, host) or self._must_go(raylet)):
             raise Violation(14, f"{raylet.host.name} has lost its work with no cause: {why}")
+        if self._has_work(raylet) and not self._must_go(raylet):
+            self._check_that_it_had_to_end(raylet, host, why)
         raylet.written_off = True
+
+    def _check_that_it_had_to_end(self, raylet, host, why):
+        """Maintenance and findings that harm no work may take a raylet, but none that has a job from before."""
+        causes = [one for one in self.excuses.between(14, self.world.now, self.world.now) if one.host is host]
+        if all(one.why in HARMLESS for one in causes):
+            since = min(one.began for one in causes)
+            for job in self.world.jobs:
+                if job.is_on(raylet) and job.began < since and not (job.stood_since or job.doomed):
+                    raise Violation(15, f"{job.id} on {raylet.host.name} could have gone on: {why}")
+
+    def job_hit(self, job, raylet):
+        """A head that knows the job, and lives on in peace, must say so. The job's own end may come first."""
+        world, heads = self.world, self.world.heads()
+        if len(heads) != 1 or raylet.host is heads[0] or job.command or world.now < job.began + KNOWN_AFTER:
+            return
+        (head,), agent, hit_at, faults = heads, heads[0].agent, world.now, world.faults_so_far()
+
+        def check():
+            undisturbed = head.agent is agent and head.is_head and world.faults_so_far() == faults
+            said = any(
+                at >= hit_at - 3 * world.config.silence_timeout and one.kind == "lost"
+                for at, _, one in world.history
+            )
+            if undisturbed and not said and job.began < hit_at - KNOWN_AFTER:
+                raise Violation(
+                    18, f"{job.id} has lost what it had on {raylet.host.name}, and no event says so"
+                )
+
+        # The last fault is the one that has hit it, and any other lies well before.
+        is_alone = world.faults_so_far(since=hit_at - 25) == world.faults_so_far(since=hit_at - 0.001) == 1
+        if is_alone and job.driver.joined.host is head:
+            world.after(LOSS_SAID_WITHIN, check)
+
+    def repair_began(self, host):
+        self.repairs.append((self.world.now, host.rank))
+        if any(raylet.host is host for raylet in self.world.ray.raylets):
+            raise Violation(15, f"{host.name} is repaired while its Ray runs")
 
     def _must_go(self, raylet):
         world, host = self.world, raylet.host
@@ -318,6 +371,12 @@ class Invariants:
             raise Violation(
                 5, f"attempt {new.attempt} is past --retries, or comes after the outcome was told"
             )
+        for job in self.world.jobs:
+            gcs = self.world.ray.gcs.get(new.keeper.host.rank)
+            if job.runs and job.submitted and job.command and gcs and job.session is gcs.known:
+                raise Violation(
+                    17, f"{job.id}, of attempt {job.command.attempt}, runs beside attempt {new.attempt}"
+                )
         self.commands.append(new)
 
     def _is_last_attempt(self):
@@ -349,6 +408,8 @@ class Invariants:
             return
         run = (host.keeper.memory.get("place") or {}).get("run")
         last = next((command for command in reversed(self.commands) if command.run == run), None)
+        if last and last.job and last.job.submitted and self._told_of_job(host, last, outcome):
+            return
         if last is None or last.status is None or shell_code(last.status) != outcome.code:
             raise Violation(6, f"{host.name} exits {outcome.code}, which is not how the command ended")
         if outcome.code == 0 and not (last.finished or last.asked_to_stop):
@@ -357,6 +418,15 @@ class Invariants:
             raise Violation(6, f"the run has two outcomes, {self._told[run]} and {outcome.code}")
         if last.failed_for and not asked:
             self._check_blame(last, outcome)
+
+    def _told_of_job(self, host, command, outcome):
+        """Whether the outcome is that of a job that the command has submitted."""
+        job = command.job
+        if self.world.shape.command_kind == "leaves" and command.status == 0 and not job.signalled:
+            if outcome.code == 0 and job.state != "succeeded" and not self.excuses.cover(6, host):
+                raise Violation(19, f"{host.name} exits 0, though {job.id} is {job.state}")
+            return True
+        return job.signalled and outcome.code == shell_code(job.code or 0)
 
     def _check_blame(self, command, outcome):
         """Of the hosts on which something broke during the attempt, the outcome must name one."""

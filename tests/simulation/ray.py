@@ -204,6 +204,8 @@ class RayWorld:
     def work_lost(self, raylet, why):
         self.world.tell(raylet.host.name, f"RAY {raylet.order.kind} {int(raylet.node_id, 16)} is gone: {why}")
         if raylet.order.kind != "bare head":
+            for job in self.world.jobs:
+                job.raylet_gone(raylet)
             for command in self.world.invariants.commands:
                 command.raylet_gone(raylet)
 

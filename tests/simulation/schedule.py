@@ -34,10 +34,17 @@ HOSTS = {
     "drain": 1,
     "hand_over": 2,
     "restart_service": 1,
+    "start_job": 12,
 }
 ANY = HOSTS | {"split": 8, "cut_links": 4, "block_one_way": 3, "lose_messages": 3, "stop": 1}
 # One schedule in eight has these too.
-HARDWARE = {"break_gpu": 12, "raise_xid": 12}
+HARDWARE = {
+    "break_gpu": 12,
+    "raise_xid": 12,
+    "fail_check": 8,
+    "fail_check_for_long": 8,
+    "fail_every_check": 4,
+}
 
 
 class Story(NamedTuple):
@@ -74,6 +81,8 @@ def shape_from(dice):
         command_code=dice.choice([0, 0, 3]),
         command_is_fragile=dice.random() < 0.6,
         command_on_term=dice.choice(["die", "exit 0", "ignore"]),
+        command_kind=dice.choice(["driver", "driver", "waits", "leaves"]),
+        repair=dice.choice([None, None, "reset", "reboot", "false"]),
     )
 
 
@@ -89,6 +98,8 @@ def details_of(kind, host, dice):
             return (dice.random() < 0.5,)
         case "lose_messages":
             return dice.choice([0.1, 0.5]), dice.choice([0.0, 2.0])
+        case "hand_over":
+            return (dice.random() < 0.3,)
         case "drain":
             return (dice.choice(ranks),)
     return ()
@@ -135,17 +146,17 @@ def settle(world, extra_time=0.0):
         if problem := _trouble(world):
             since = world.now + 1.0
             if world.now > deadline:
-                raise Violation(12, f"the cluster does not settle: {problem}")
+                out = any(host.quarantine and not host.findings for host in world.hosts)
+                raise Violation(16 if out else 12, f"the cluster does not settle: {problem}")
         world.pass_time(1.0)
 
 
 def _was_taken_out(host):
-    """By an operator's order, or for a fault that it really had. Any other must come back by itself."""
+    """By an operator's order. Any other must come back by itself."""
     world, snapshot = host.world, host.agent and host.agent.loop.snapshot
     if not (snapshot and snapshot.assignment):
         return False
-    drained = snapshot.assignment.drain and host in world.invariants.ever_set_aside
-    return drained or (snapshot.report.quarantine and host.was_found_faulty)
+    return snapshot.assignment.drain and host in world.invariants.ever_set_aside
 
 
 def _trouble(world):
@@ -155,6 +166,8 @@ def _trouble(world):
             host.power_on()
         elif _was_taken_out(host):
             world.order(host.rank, "undrain", Order(node=host.name))
+    if out := [host.name for host in world.hosts if host.quarantine]:
+        return f"{out} are quarantined"
     if len(heads := world.heads()) != 1:
         return f"the heads are {[host.name for host in heads]}"
     for host in world.hosts:
@@ -200,7 +213,15 @@ def shortened(story, promise):
             yield story._replace(steps=story.steps[:index] + story.steps[index + 1 :])
         yield story._replace(boots=())
         yield story._replace(jitter=0)
-        for name in ("maximum", "command_code", "command_is_fragile", "command_on_term", "command_seconds"):
+        for name in (
+            "maximum",
+            "command_code",
+            "command_is_fragile",
+            "command_on_term",
+            "command_seconds",
+            "command_kind",
+            "repair",
+        ):
             yield story._replace(shape=dataclasses.replace(story.shape, **{name: getattr(Shape, name)}))
 
     for other in simpler(story):

@@ -37,6 +37,9 @@ class Shape:
     command_is_fragile: bool = True
     # What it does on SIGTERM: "die", "exit 0" or "ignore".
     command_on_term: str = "die"
+    # It is its job's "driver"; or it submits the job, and "waits" for it or "leaves" it running.
+    command_kind: str = "driver"
+    repair: str | None = None
 
     def config(self):
         return Config(
@@ -53,6 +56,7 @@ class Shape:
             join_timeout=25.0,
             grace=3.0,
             retries=self.retries,
+            repair=self.repair,
             health_ignore=self.health_ignore,
             node_restarts=3 if self.mode == "run" else None,
             command=("train",) if self.mode == "run" else (),
@@ -66,6 +70,7 @@ class World:
         self.now = START
         self._agenda, self._order = [], itertools.count()
         self.lines, self.history, self.verdicts = [], [], []
+        self.jobs, self._fault_times = [], []
         self.excuses, self.evidence = Excuses(self), Evidence(self)
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
         # By name, the answer of each node whose processes do not move; None for no answer.
@@ -96,6 +101,11 @@ class World:
 
     def tell(self, who, text):
         self.lines.append((self.now, who, text))
+        if who == "FAULT":
+            self._fault_times.append(self.now)
+
+    def faults_so_far(self, since=0.0):
+        return sum(at >= since for at in self._fault_times)
 
     def story(self):
         return "\n".join(

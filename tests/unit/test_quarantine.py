@@ -6,7 +6,7 @@ from raybootd.core.protocol.findings import HealthFinding
 from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import LOST_GPU, XID_79, Faults
 from tests.simulation.schedule import settle
-from tests.simulation.stories import attempts, exits, formed, heads, raylets, said
+from tests.simulation.stories import ask, attempts, exits, formed, heads, raylets, said
 from tests.simulation.world import Shape, World
 
 WITH_A_SPARE = {"minimum": 2, "maximum": 2}
@@ -57,16 +57,116 @@ def test_a_node_that_fails_at_the_start_never_joins(rank):
     assert world.hosts[rank] not in [raylet.host for raylet in world.ray.ever_registered]
 
 
-@pytest.mark.parametrize("at_the_start", [True, False])
-def test_no_more_than_half_go_for_one_kind_of_finding(at_the_start):
+def events(world, kind):
+    return [record.node for _, _, record in world.history if record.kind == kind]
+
+
+def test_what_all_find_at_the_start_has_a_shared_cause_and_takes_out_none():
     world = World(Shape(nodes=5, minimum=1, store=True))
     world.boot()
-    world.pass_time(0 if at_the_start else 5)
     for host in world.hosts:
         Faults(world).break_gpu(host, 1000)
     world.pass_time(60)
-    assert (len(quarantined(world)), len(world.ready())) == (2, 3)
+    assert (quarantined(world), len(world.ready())) == ([], 5)
+
+
+def test_no_more_than_half_go_for_one_kind_of_finding():
+    world, faults = formed(nodes=5, minimum=1, store=True)
+    for host in world.hosts[1:4]:
+        faults.break_gpu(host, 1000)
+        world.pass_time(10)
+    assert (quarantined(world), len(world.ready())) == ([1, 2], 3)
     assert "no more than half of the nodes" in world.heads()[0].agent.loop.snapshot.progress
+
+
+@pytest.mark.parametrize("seconds", [3, 12, 300])
+def test_a_mount_that_every_check_leans_on_costs_nothing(seconds):
+    world, faults = formed(nodes=4, minimum=2, repair="reboot")
+    before = raylets(world)
+    faults.fail_every_check(world.hosts[0], seconds)
+    world.pass_time(seconds + 10)
+    assert (raylets(world), events(world, "quarantine"), world.invariants.repairs) == (before, [], [])
+    assert sum("the cause is shared" in line for _, _, line in world.lines) == (seconds > 30)
+
+
+def test_a_check_that_fails_once_is_recorded_and_no_more():
+    world, faults = formed(mode="run")
+    faults.fail_check(world.hosts[1], 3)
+    settle(world)
+    assert ([code for code, _ in exits(world)], events(world, "fault")) == ([0, 0, 0], ["node1"])
+
+
+def test_a_finding_that_lasts_never_makes_a_run_hopeless_while_it_works():
+    world, faults = formed(mode="run", command_seconds=200)
+    faults.fail_check(world.hosts[1], 1000)
+    world.pass_time(150)
+    assert (quarantined(world), len(working(world))) == ([], 3)
+    settle(world)
+    assert [code for code, _ in exits(world)] == [0, 0, 0]
+
+
+def test_a_finding_that_lasts_takes_the_node_out_once_its_work_has_ended():
+    world, faults = formed(minimum=2)
+    faults.start_job(world.hosts[1], 60)
+    faults.fail_check(world.hosts[2], 1000)
+    world.pass_time(60)
+    assert (quarantined(world), ask(world, "status").nodes[2].state) == ([], "draining")
+    world.pass_time(10)
+    assert (quarantined(world), world.jobs[0].state) == ([2], "succeeded")
+
+
+def test_a_host_that_fails_again_and_again_waits_longer_and_at_last_needs_a_person():
+    world, faults = formed(minimum=2)
+    host, waits = world.hosts[1], []
+    for _ in range(4):
+        faults.raise_xid(host, 3)
+        world.pass_time(3)
+        began = world.now
+        world.until(lambda: not quarantined(world), 1000, step=1)
+        waits.append(round(world.now - began, -1))
+        world.pass_time(5)
+    assert (waits, events(world, "return")) == ([30, 120, 480, 1000], ["node1"] * 3)
+    assert "needs a person" in ask(world, "status").nodes[1].reason
+
+
+def test_what_an_operator_drained_stays_drained_when_it_returns():
+    world, faults = formed(minimum=2)
+    faults.raise_xid(world.hosts[1], 5)
+    faults.drain(world.hosts[1])
+    world.pass_time(60)
+    assert (quarantined(world), ask(world, "status").nodes[1].state) == ([], "drained")
+
+
+@pytest.mark.parametrize("line", ["reset", "reboot"])
+def test_a_repair_runs_once_and_the_host_comes_back(line):
+    world, faults = formed(repair=line)
+    faults.raise_xid(world.hosts[1], 10_000)
+    world.pass_time(100)
+    assert (len(world.invariants.repairs), quarantined(world), len(world.ready())) == (1, [], 3)
+
+
+def test_a_repair_that_does_not_help_is_tried_three_times():
+    world, faults = formed(repair="false")
+    faults.raise_xid(world.hosts[1], 10_000)
+    world.pass_time(2000)
+    assert (len(world.invariants.repairs), said(world, "that was the last try")) == (3, ["node1"])
+
+
+def test_voters_are_repaired_one_at_a_time():
+    world, faults = formed(nodes=9, minimum=2, repair="reboot")
+    for host in world.hosts[1:3]:
+        faults.raise_xid(host, 10_000)
+    world.pass_time(120)
+    (first, _), (second, _) = world.invariants.repairs
+    assert (second - first > 20, len(world.ready())) == (True, 9)
+
+
+def test_the_heads_own_link_gives_no_worker_a_strike():
+    world, faults = formed(mode="run", voters=1, retries=5, command_seconds=60, **WITH_A_SPARE)
+    for _ in range(4):
+        faults.isolate(world.hosts[0], 4)
+        world.pass_time(15)
+    assert (len(attempts(world)) > 3, events(world, "quarantine")) == (True, [])
 
 
 def test_a_head_hands_over_first_and_the_others_keep_their_work():

@@ -12,6 +12,7 @@ from raybootd import __version__
 from raybootd.agent.context import Context
 from raybootd.core.cluster.orders import Census
 
+MOST_JOBS = 200
 _ROLES = ("head", "worker", "spare")
 _PHASES = ("waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left")
 _NODE_STATES = (
@@ -29,6 +30,7 @@ _NODE_STATES = (
     "missing",
     "quarantined",
 )
+_LOSS_CAUSES = ("fault", "stop", "handover", "attempt", "restart")
 _CLUSTER_STATES = ("forming", "ready", "degraded", "stopping")
 _REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed", "tls", "crowd", "rate")
 
@@ -78,6 +80,8 @@ class Metrics(Collector):
         yield _gauges("probe_duration_seconds", "How long the last probe took.", "probe", node.probe_seconds)
         yield self._restarts()
         yield from self._health()
+        lost = dict.fromkeys(_LOSS_CAUSES, 0) | node.lost
+        yield _counters("work_lost", "Jobs and actors that a fault or a command has ended.", "cause", lost)
         rejected = CounterMetricFamily(
             "raybootd_rejected_requests", "Requests that were refused.", labels=["reason"]
         )
@@ -88,6 +92,23 @@ class Metrics(Collector):
             yield _gauge("log_lag_seconds", "Time since all logs were last found copied.", self._log_lag)
         if self._census:
             yield from self._cluster(self._census)
+            yield from self._jobs(self._census)
+
+    def _jobs(self, census: Census) -> Iterator[Metric]:
+        yield _gauge("cluster_gpus", "GPUs that Ray has.", census.gpus)
+        yield _counters("lost_seconds", "Time for which the work stood still.", "cause", census.lost_seconds)
+        labels = ["job_id", "user"]
+        gpus = GaugeMetricFamily("raybootd_job_gpus", "GPUs that a job holds.", labels=labels)
+        steps = CounterMetricFamily("raybootd_job_steps", "Steps that a job has made.", labels=labels)
+        still = GaugeMetricFamily(
+            "raybootd_job_last_progress_seconds", "Time since a job's last step.", labels=labels
+        )
+        for job in sorted(census.jobs, key=lambda job: -job.gpus)[:MOST_JOBS]:
+            gpus.add_metric([job.id, job.user], job.gpus)
+            steps.add_metric([job.id, job.user], job.steps)
+            if job.last_progress is not None:
+                still.add_metric([job.id, job.user], job.last_progress)
+        yield from (gpus, steps, still)
 
     def _restarts(self) -> Metric:
         family = CounterMetricFamily(
@@ -142,6 +163,13 @@ class Metrics(Collector):
 
 def _gauge(name: str, text: str, value: float) -> Metric:
     return GaugeMetricFamily(f"raybootd_{name}", text, value=float(value))
+
+
+def _counters(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(f"raybootd_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
 
 
 def _gauges(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -18,10 +18,12 @@ from raybootd.config.settings import Settings
 from raybootd.core.cluster.orders import AskNode, AskNodes
 from raybootd.core.member.link import HEAD_PATIENCE, HOLD
 from raybootd.core.node import ORDERS_THAT_CHANGE, AskHead
+from raybootd.core.protocol.effects import SignalJob
 from raybootd.core.protocol.events import CallerRefused
 from raybootd.core.protocol.messages import (
     Answer,
     Find,
+    JobRow,
     Join,
     NodeStatus,
     Order,
@@ -84,10 +86,12 @@ class Routes:
         server.signed("POST", "/v1/own-stacks", Order, self.stacks.own_stacks)
         server.signed("POST", "/v1/movement", Order, self.stacks.own_movement)
         server.signed("POST", "/v1/own-events", Order, functools.partial(history.own, context))
+        server.signed("POST", "/v1/signal-job", SignalJob, self._signal_job)
         server.signed("POST", "/v1/settings", Order, self._settings)
         server.signed("POST", "/v1/findings", Order, self._findings)
         answers = {
             "events": Gathered,
+            "jobs": list[JobRow],
             "targets": list[Target],
             "timeline": dict[str, dict[str, float]],
             "why": Answer,
@@ -155,6 +159,11 @@ class Routes:
     def _with_keys(self, reply: Any) -> Any:
         sealed = self._context.keyring.sealed
         return replace(reply, sealed=sealed) if sealed else reply
+
+    async def _signal_job(self, order: SignalJob) -> Answer:
+        from raybootd.rayctl.work import control
+
+        return Answer(await asyncio.to_thread(control.signal_job, order.job, order.number))
 
     async def _settings(self, order: Order) -> Settings:
         return self._in_force

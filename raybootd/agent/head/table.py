@@ -5,8 +5,8 @@ import itertools
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.hostlist import join_port
-from raybootd.core.protocol.effects import ListJobs, ReadDemand, ResumeJobs, SyncTable
-from raybootd.core.protocol.events import DemandRead, JobsListed, Noticed, TableSynced
+from raybootd.core.protocol.effects import ReadDemand, ResumeJobs, SyncTable
+from raybootd.core.protocol.events import DemandRead, Noticed, TableSynced
 from raybootd.core.protocol.messages import Fault
 from raybootd.host.addresses import LOOPBACK
 from raybootd.rayctl import jobs_api
@@ -23,7 +23,6 @@ class Table:
         self.handlers: Handlers = {
             SyncTable: lambda effect: context.start(self._sync(effect), "table"),
             ReadDemand: self._read_demand,
-            ListJobs: self._list_jobs,
             ResumeJobs: lambda effect: context.start(self._resume_jobs(effect), "jobs"),
         }
 
@@ -70,10 +69,6 @@ class Table:
     def _dashboard(self, port: int) -> str:
         context = self._context
         return join_port(LOOPBACK if context.plan.settings.tls else context.snapshot.report.address, port)
-
-    async def _list_jobs(self, effect: ListJobs) -> JobsListed:
-        dashboard = self._dashboard(effect.session.dashboard_port)
-        return JobsListed(await jobs_api.submitted(dashboard, self._context.keys.ray_token))
 
     async def _resume_jobs(self, effect: ResumeJobs) -> None:
         context = self._context

@@ -5,9 +5,10 @@ import contextlib
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
-from raybootd import consent
+from raybootd import consent, last_exception
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers, Work
 from raybootd.agent.keeper_link import KeptChild
@@ -24,6 +25,8 @@ from raybootd.rayctl import environment, handoff, logs, node_variables
 GROUP_POLL = 0.05
 TAIL_LIMIT = 1.0
 GPU_RELEASE_LIMIT = 30.0
+# A driver's exit and the roll call lie between the exception and its being read.
+EXCEPTION_COUNTS_FOR = 60.0
 
 
 class Children:
@@ -33,6 +36,7 @@ class Children:
         # The children as the core last heard of them, and an event for each time that it hears.
         self._told: dict[str, events.Child] = {}
         self._told_again = asyncio.Event()
+        self._exception_file = context.folders.logs / "last-exception.txt"
         self._tails: dict[tuple[str, int], tuple[str, ...]] = {}
         self.handlers: Handlers = {
             effects.Spawn: self._spawn,
@@ -112,8 +116,11 @@ class Children:
         # At once, so that no later signal overtakes it.
         if spawn.lease:
             self._lease(spawn.lease)
-        copied = self._context.plan.settings.log_dir and not self._terminal
-        self._ask_keeper(spawn, spawn.argv, self._env(), copied and self._log(spawn.name), limits.oom_kills())
+        settings = self._context.plan.settings
+        copied = settings.progress or (settings.log_dir and not self._terminal)
+        self._context.disk.submit(self._exception_file.unlink, missing_ok=True)
+        env = self._env() | {last_exception.VARIABLE: str(self._exception_file)}
+        self._ask_keeper(spawn, spawn.argv, env, copied and self._log(spawn.name), limits.oom_kills())
         return None
 
     async def _spawn_in_background(self, spawn: effects.Spawn) -> None:
@@ -195,7 +202,17 @@ class Children:
 
     async def _read_command_log(self, effect: effects.ReadCommandLog) -> events.CommandLogRead:
         tail = await self._tail(COMMAND)
-        return events.CommandLogRead(str(self._log(COMMAND)) if tail else None, tail)
+        exception = ""
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(TAIL_LIMIT):
+                exception = await self._context.disk.run(_last_exception, self._exception_file)
+        return events.CommandLogRead(str(self._log(COMMAND)) if tail else None, tail, exception)
+
+
+def _last_exception(file: Path) -> str:
+    """An older one is of a child that the command has outlived."""
+    is_recent = time.time() < file.stat().st_mtime + EXCEPTION_COUNTS_FOR
+    return file.read_text("utf-8") if is_recent else ""
 
 
 def _signal_group(group: int, number: int) -> bool:

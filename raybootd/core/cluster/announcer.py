@@ -1,6 +1,6 @@
 """Telling the members and Ray what the head's deciders have decided."""
 
-from raybootd.core.cluster.rendezvous import Notice, Rendezvous
+from raybootd.core.cluster.rendezvous import Notice, Personal, Rendezvous
 from raybootd.core.cluster.table import Table
 from raybootd.core.protocol.stored import Starting
 from raybootd.core.turn import Turn
@@ -24,7 +24,7 @@ class Announcer:
     def decide(self) -> None:
         seen, roster, attempt = self._turn.seen, self._roster, self._turn.seen.attempt
         assert seen.election.leadership
-        roster.judge(seen.quarantines.ordered, seen.quarantines.spared)
+        roster.judge(seen.quarantines)
         notice = Notice(
             seen.election.leadership.lead,
             seen.cluster.state,
@@ -37,6 +37,7 @@ class Announcer:
             open=bool(seen.ray.session and seen.ray.head_node_id and roster.seats.are_open),
             one_secret=seen.cluster.one_secret,
         )
-        self._rendezvous.publish(notice, seen.cluster.progress)
+        personal = Personal(seen.may_drain, seen.quarantines.repairing, seen.losses.notes)
+        self._rendezvous.publish(notice, personal, seen.cluster.progress)
         self._rendezvous.answer_polls()
         self._table.decide()

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from raybootd.core.cluster import summary
+from raybootd.core.cluster.member import Member
 from raybootd.core.cluster.rendezvous import RETURN_LIMIT, Rendezvous
 from raybootd.core.cluster.table import Table
 from raybootd.core.protocol.asks import Announce, Conclude, SwapForSpare
@@ -12,6 +13,12 @@ from raybootd.core.turn import Turn
 
 # How long a new head waits for all nodes before it chooses among them by their domains.
 GATHERING = 10.0
+
+
+def _in_ray(member: Member) -> InRay:
+    report = member.report
+    alive, going = member.dead != report.node_id, member.is_set_aside or report.leaving
+    return InRay(report.node_id, (report.address, report.port), alive, going, report.leaving)
 
 
 class Cluster:
@@ -58,7 +65,7 @@ class Cluster:
         self.table.follow(seen.ray.session)
         roster.profile = seen.host.profile
         roster.obey(seen.election.record.decisions)
-        roster.judge(seen.quarantines.ordered, seen.quarantines.spared)
+        roster.judge(seen.quarantines)
         if turn.config.mode == "serve":
             turn.wake_at(roster.forget_departed(turn.now))
         everyone_came = len(roster.members) >= len(turn.config.expected)
@@ -84,17 +91,16 @@ class Cluster:
             whole=roster.whole(),
             hopeless=roster.hopeless(),
             missing=tuple(roster.missing()) if turn.config.on_missing else (),
-            in_ray={
-                m.name: InRay(m.report.node_id, (m.report.address, m.report.port))
-                for m in members
-                if m.report.node_id and not m.gone
-            },
+            too_many_out=roster.hopeless(with_quarantined=True),
+            draining=sum(m.seated and m.in_ray and m.is_set_aside for m in members),
+            spares=sum(not roster.members[rank].report.unready for rank in roster.seats.waiting),
+            voters_up=frozenset(m.name for m in members if m.rank < turn.config.voters and not m.gone),
+            silences=self.table.silences,
+            in_ray={m.name: _in_ray(m) for m in members if m.report.node_id and not m.gone},
             ailing={
-                m.name: Ailing(
-                    m.rank, m.report.suspicion, m.report.quarantine, m.seated, bool(m.report.node_id)
-                )
+                m.name: self._ailing(m)
                 for m in members
-                if m.report.suspicion or m.report.quarantine
+                if m.report.finding or m.report.suspicion or m.report.quarantine
             },
             knows_everyone=knows_everyone,
             everyone_came=everyone_came,
@@ -104,6 +110,19 @@ class Cluster:
             everyone_left=bool(rendezvous.outcome)
             and knows_everyone
             and all(m.gone or m.refusal or m is own for m in members),
+        )
+
+    def _ailing(self, member: Member) -> Ailing:
+        report, before = member.report, self._view.ailing.get(member.name)
+        return Ailing(
+            report.finding or report.suspicion,
+            before.since if before and before.finding else self._turn.now,
+            report.suspicion,
+            report.quarantine,
+            member.seated,
+            bool(report.node_id),
+            member.gone,
+            report.wants_repair,
         )
 
     def _state(self) -> ClusterState:
@@ -116,7 +135,7 @@ class Cluster:
         roster, ray = self._roster, self._turn.seen.ray
         own = roster.members.get(roster.head_rank)
         head_up = ray.session and ray.head_node_id and not ray.dashboard_starting
-        own_settled = own and (own.ready or not own.seated or own.drain or own.report.unready)
+        own_settled = own and (own.ready or not own.seated or own.is_set_aside or own.report.unready)
         return len(roster.seats.ready) >= nodes and bool(head_up and own_settled)
 
     def _has_one_secret(self, knows_everyone: bool) -> bool:

@@ -72,12 +72,18 @@ class Member:
     # An order to go into quarantine that it has not obeyed yet; or the kind of finding for which it is spared.
     ordered_out: Quarantine | None = None
     spared: str = ""
+    # It gets no new work, for a finding that lasts.
+    retiring: bool = False
     # It has given its seat to a spare, and does not get it back merely because its Ray still runs.
     swapped_out: bool = False
 
     @property
     def quarantine(self) -> Quarantine | None:
         return self.report.quarantine or self.ordered_out
+
+    @property
+    def is_set_aside(self) -> bool:
+        return self.drain or self.retiring
 
     @property
     def gone(self) -> bool:
@@ -90,7 +96,9 @@ class Member:
     @property
     def ready(self) -> bool:
         report, in_ray = self.report, self.in_ray and not self.doubted
-        return self.seated and in_ray and report.phase == "up" and not report.unready and not self.drain
+        return (
+            self.seated and in_ray and report.phase == "up" and not report.unready and not self.is_set_aside
+        )
 
     @property
     def out_of_touch(self) -> bool:
@@ -105,6 +113,8 @@ class Member:
             return "lost"
         if self.quarantine and not self.gone:
             return "quarantined"
+        if self.report.phase == "up" and (self.is_set_aside or self.report.leaving):
+            return "draining"
         if self.report.phase != "up":
             return self.report.phase
         return "ready" if self.ready else "unready" if self.report.unready else "starting"

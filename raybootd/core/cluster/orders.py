@@ -1,8 +1,9 @@
 """The head's answers to `status`, `drain` and the other commands that only it can take."""
 
+import math
 import signal
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -10,10 +11,16 @@ from raybootd.core.cluster import decisions, summary
 from raybootd.core.cluster.cluster import Cluster
 from raybootd.core.cluster.member import Member
 from raybootd.core.hostlist import expand, join_port
-from raybootd.core.protocol.asks import StepAside
-from raybootd.core.protocol.messages import Answer, ClusterState, Order, Outcome, Status, Target
+from raybootd.core.protocol.asks import LookAtWork, StepAside
+from raybootd.core.protocol.effects import Reply
+from raybootd.core.protocol.jobs import Job, in_words
+from raybootd.core.protocol.messages import Answer, ClusterState, JobRow, Order, Outcome, Status, Target
 from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
+
+LOOK_LIMIT = 8.0
+# A loss of work this soon after an incident has healed is part of it.
+SAME_INCIDENT = 15.0
 
 
 class Census(Struct, frozen=True):
@@ -25,6 +32,9 @@ class Census(Struct, frozen=True):
     stalled: bool
     waits_in_vain: bool
     drained_voters: int
+    gpus: float
+    jobs: list[JobRow]
+    lost_seconds: dict[str, float]
 
 
 class AskNode(Struct, frozen=True):
@@ -47,14 +57,79 @@ class Orders:
     def __init__(self, turn: Turn, cluster: Cluster) -> None:
         self._turn, self._cluster = turn, cluster
         self._rendezvous, self._roster = cluster.rendezvous, cluster.rendezvous.roster
+        # Orders that wait for a look at the work, by the request's number, each with when it came.
+        self._waiting: dict[int, tuple[str, Order, float]] = {}
+        self._has_looked = False
 
     @property
     def _failover_possible(self) -> bool:
         return self._turn.seen.election.failover_possible and not self._rendezvous.notice.final
 
-    def take(self, route: str, order: Order) -> object:
+    def take(self, number: int, route: str, order: Order) -> None:
+        if route in ("handover", "jobs") and not order.force and self._turn.seen.ray.session:
+            self._waiting[number] = route, order, self._turn.now
+        else:
+            self._answer(number, route, order)
+
+    def decide(self) -> None:
+        turn = self._turn
+        for number, (route, order, since) in list(self._waiting.items()):
+            looked = turn.seen.work.fresh_at
+            if looked >= since or turn.waited_until(since + LOOK_LIMIT):
+                del self._waiting[number]
+                self._has_looked = looked >= since
+                self._answer(number, route, order)
+            else:
+                turn.ask(LookAtWork("fresh", since))
+
+    def depose(self) -> None:
+        for number in self._waiting:
+            self._turn.do(Reply(number, error=f"{self._turn.name} is head no longer; try again"))
+
+    def _answer(self, number: int, route: str, order: Order) -> None:
         handler: Callable[[Order], object] = getattr(self, route)
-        return handler(order)
+        try:
+            self._turn.do(Reply(number, handler(order)))
+        except RaybootdError as error:
+            self._turn.do(Reply(number, error=str(error)))
+
+    def _work(self) -> list[Job]:
+        """For an order that has waited for a look. Raises if GCS has not told."""
+        seen = self._turn.seen
+        if seen.ray.session is None and not self._turn.config.store:
+            return []
+        if not (seen.ray.session and self._has_looked):
+            raise RaybootdError(
+                "GCS does not say which jobs run" + f" ({seen.work.error})" * bool(seen.work.error)
+            )
+        return [job for job in seen.work.jobs if job.is_work]
+
+    def jobs(self, order: Order) -> list[JobRow]:
+        return self._rows(self._work())
+
+    def _rows(self, jobs: Iterable[Job]) -> list[JobRow]:
+        turn, attempt = self._turn, self._turn.seen.attempt
+        return [
+            JobRow(
+                job.id,
+                job.seen.user,
+                job.seen.state if job.seen.is_live else "detached",
+                job.seen.command,
+                job.driver if job.seen.is_live else "",
+                sorted(job.holds),
+                sum(holding.gpus for holding in job.seen.holds.values()),
+                {name: holding.gpus for name, holding in job.holds.items() if holding.gpus},
+                sum(holding.actors for holding in job.seen.holds.values()),
+                sum(holding.tasks for holding in job.seen.holds.values()),
+                [actor for holding in job.seen.holds.values() for actor in holding.detached],
+                round(max(0.0, turn.wall - job.seen.started), 1),
+                None if job.moved_at is None else round(turn.now - job.moved_at, 1),
+                job.source,
+                job.seen.steps,
+                attempt.number if job.id in attempt.jobs else None,
+            )
+            for job in jobs
+        ]
 
     def _record(self, command: str, order: Order, node: str | None = None) -> None:
         line = " ".join(filter(None, ("raybootd", command, node)))
@@ -71,7 +146,7 @@ class Orders:
             join_port(session.address, session.gcs_port) if session else None,
             f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
             roster.missing(),
-            summary.statuses(roster),
+            summary.statuses(roster, self._turn.seen.work.jobs),
             self._failover_possible,
             self._rendezvous.progress,
             session.id if session else None,
@@ -87,7 +162,16 @@ class Orders:
         troubles = bool(seen.attempt.stall), bool(seen.unplaceable)
         voters = self._turn.config.expected[: self._turn.config.voters]
         drained = len(roster.drained.intersection(voters))
-        return Census(self._rendezvous.notice.state, nodes, self._failover_possible, *troubles, drained)
+        return Census(
+            self._rendezvous.notice.state,
+            nodes,
+            self._failover_possible,
+            *troubles,
+            drained,
+            seen.gpus,
+            self._rows(job for job in seen.work.jobs if job.is_work),
+            seen.blame.lost_seconds,
+        )
 
     def agents(self, order: Order) -> AskNodes:
         roster = self._roster
@@ -121,6 +205,14 @@ class Orders:
             return Answer(True, fault=outcome.fault)
         if self._turn.seen.attempt.stall and (verdict.healed is not None or not verdict.cause):
             return Answer(True, fault=self._turn.seen.attempt.stall)
+        losses = self._turn.seen.losses
+        unexplained = (
+            verdict.fault is None
+            or verdict.fault.minor
+            or (verdict.healed or math.inf) < losses.last_at - SAME_INCIDENT
+        )
+        if losses.last and unexplained:
+            return Answer(True, fault=losses.last)
         return Answer(True, fault=verdict.fault, recovered=verdict.healed is not None)
 
     def timeline(self, order: Order) -> dict[str, dict[str, float]]:
@@ -168,7 +260,9 @@ class Orders:
         self._record("drain", order, member.name if member else name)
         if member is None or member.gone:
             return Answer(True, f"{name} is away, and stays out of Ray when it comes")
-        return Answer(True, f"{member.name} takes no new work, and leaves Ray once its work has ended")
+        work = summary.waits_for(member, self._turn.seen.work.jobs)
+        text = f"{member.name} takes no new work, and leaves Ray once its work has ended"
+        return Answer(True, text + f"; it waits for {work}" * bool(work))
 
     def undrain(self, order: Order) -> Answer | AskNode:
         name, member = self._host(order.node)
@@ -222,9 +316,24 @@ class Orders:
             )
         if not successors or election.unconfirmed > 2:
             raise RaybootdError("too few of the other voters answer for the head to move")
+        if not order.force:
+            self._refuse_to_end_work()
         self._record("handover", order, target.name if target else None)
         turn.ask(StepAside("asked to hand over", target.rank if target else successors[0]))
         return Answer(False, f"{turn.name} has stepped down")
+
+    def _refuse_to_end_work(self) -> None:
+        store = self._turn.config.store
+        try:
+            work = self._work()
+        except RaybootdError as error:
+            raise RaybootdError(f"{error}, so a handover may end work; --force goes ahead") from None
+        # With a store, only what lives on the head's own raylet ends, and that is on no node's list.
+        if lost := [
+            job for job in work if not store or job.seen.client or len(job.holds) < len(job.seen.holds)
+        ]:
+            without = "" if store else "without a --head-store, "
+            raise RaybootdError(f"{without}a handover would end {in_words(lost)}; --force goes ahead")
 
     def _host(self, word: str) -> tuple[str, Member | None]:
         """Its lasting name. There is no member for a peer that has never come, or a host that was forgotten."""

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from raybootd.core.cluster import admission, summary
 from raybootd.core.cluster.member import Consequence, Limits, Member, Unregister
 from raybootd.core.cluster.roster import MOST_DEPARTED, Roster
-from raybootd.core.protocol.asks import MemberFault, MemberReported
+from raybootd.core.protocol.asks import FormerWork, MemberFault, MemberReported
 from raybootd.core.protocol.effects import CheckRival, Reply
 from raybootd.core.protocol.events import CallerRefused, RivalChecked
 from raybootd.core.protocol.messages import (
     Assignment,
     ClusterState,
+    JobNote,
     Join,
     JoinReply,
     Leader,
@@ -27,6 +28,8 @@ LIVE_PROGRESS = 64
 # Polls answered in one step, so that the agent can do other things in between.
 REPLY_BATCH = 256
 RETURN_LIMIT = 5.0
+# The members of the first ranks keep notes of the work.
+NOTE_KEEPERS = 3
 
 
 class Notice(Struct, frozen=True):
@@ -43,6 +46,14 @@ class Notice(Struct, frozen=True):
     open: bool = False
     # Every node has the head's secret.
     one_secret: bool = False
+
+
+class Personal(Struct, frozen=True):
+    """What only a few members are told."""
+
+    may_drain: frozenset[str] = frozenset()
+    repairing: frozenset[str] = frozenset()
+    notes: tuple[JobNote, ...] = ()
 
 
 class Rendezvous:
@@ -74,6 +85,7 @@ class Rendezvous:
         self.roster.profile = turn.seen.host.profile
         self.roster.seats.gathering = config.maximum is not None and len(config.expected) > config.maximum
         self.notice = Notice(lead, outcome=outcome)
+        self._personal = Personal()
         self.progress = summary.progress(self.roster)
         # The ranks that still accept the secret from before their reload.
         self.have_former_secret: set[int] = set()
@@ -170,6 +182,8 @@ class Rendezvous:
         before = known.report if known else None
         member, effects = self.roster.report(report)
         self._turn.ask(MemberReported(member.name, member.rank, before, join))
+        if join.former:
+            self._turn.ask(FormerWork(join.former))
         member.reported_at = join.sent
         if report.has_former_secret:
             self.have_former_secret.add(member.rank)
@@ -233,6 +247,10 @@ class Rendezvous:
             quarantine=member.ordered_out,
             spared=member.spared,
             secret_settled=notice.one_secret and member.report.has_former_secret,
+            retire=member.retiring,
+            repair=member.name in self._personal.repairing,
+            hold_drain=member.name not in self._personal.may_drain,
+            notes=self._personal.notes if member.rank < NOTE_KEEPERS else (),
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
         return JoinReply(assignment, f"{hash((assignment, live)):x}", self.progress)
@@ -250,7 +268,14 @@ class Rendezvous:
             elif not self.outcome:
                 self._turn.ask(MemberFault(effect.fault, effect.hearsay))
 
-    def publish(self, notice: Notice, progress: str) -> None:
+    def publish(self, notice: Notice, personal: Personal, progress: str) -> None:
+        if personal != (before := self._personal):
+            self._personal = personal
+            named = (personal.may_drain ^ before.may_drain) | (personal.repairing ^ before.repairing)
+            concerned = (
+                m.rank for m in self.roster.members.values() if m.rank < NOTE_KEEPERS or m.name in named
+            )
+            self._stale |= dict.fromkeys(concerned)
         live = progress != self.progress and len(self.roster.members) <= LIVE_PROGRESS
         if live or notice != self.notice:
             self._stale |= dict.fromkeys(self._held_by_rank)

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from raybootd.core.cluster.member import Consequence, Limits, Member, Noted, Unregister
 from raybootd.core.cluster.seats import Seats
-from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.messages import Compatibility, Decisions, Fault, Report
 from raybootd.core.protocol.silence import KEEPALIVE_SILENCE
 from raybootd.core.protocol.stored import Starting
+from raybootd.core.protocol.views import QuarantinesView
 
 # Nodes that have gone and are not among the peers are forgotten after this long, or once there are this many.
 FORGET_AFTER = 3600.0
@@ -32,7 +32,7 @@ class Roster:
         # Why a host was turned away, by its name.
         self.refusals: dict[str, str] = {}
         self.decisions: Decisions | None = None
-        self._judged: object = None
+        self._judged = QuarantinesView()
         self.drained = self.removed = frozenset[str]()
         self._listed = {name: rank for rank, name in enumerate(limits.expected)}
         # The rank that each agent has had, by its hostname and port.
@@ -183,17 +183,16 @@ class Roster:
             member.alive, member.dead = "", node_id
         self.update(member)
 
-    def judge(self, ordered: dict[str, Quarantine], spared: dict[str, str]) -> None:
-        """Take the head's word on hardware findings, by the members' names."""
-        if (ordered, spared) == self._judged:
+    def judge(self, word: QuarantinesView) -> None:
+        """Take the head's word on hardware findings."""
+        if word == self._judged:
             return
-        self._judged = ordered, spared
+        self._judged = word
         for member in list(self.members.values()):
-            if (word := (ordered.get(member.name), spared.get(member.name, ""))) != (
-                member.ordered_out,
-                member.spared,
-            ):
-                member.ordered_out, member.spared = word
+            name = member.name
+            standing = word.ordered.get(name), word.spared.get(name, ""), name in word.retiring
+            if standing != (member.ordered_out, member.spared, member.retiring):
+                member.ordered_out, member.spared, member.retiring = standing
                 self.update(member)
 
     def refuse(self, member: Member, reason: str) -> None:
@@ -302,10 +301,11 @@ class Roster:
         known = max(len(names | aside) - self.limits.dedicated_head, self.limits.minimum)
         return max(0, min(self.limits.minimum, known - len(aside)))
 
-    def hopeless(self) -> bool:
+    def hopeless(self, with_quarantined: bool = False) -> bool:
         """Whether so many nodes have been given up that the rest cannot make the minimum."""
         failed = sum(
-            member.report.phase == "failed" or bool(member.quarantine) for member in self.members.values()
+            member.report.phase == "failed" or bool(with_quarantined and member.quarantine)
+            for member in self.members.values()
         )
         known = max(len(self.members.keys() | range(len(self.limits.expected))), self.limits.minimum)
         return failed > 0 and known - self.limits.dedicated_head - failed < self.limits.minimum
@@ -316,5 +316,7 @@ class Roster:
     def awaited(self) -> list[Member]:
         """Those that have a seat and should be ready, but are not."""
         return [
-            m for rank in sorted(self.seats.seated - self.seats.ready) if not (m := self.members[rank]).drain
+            m
+            for rank in sorted(self.seats.seated - self.seats.ready)
+            if not (m := self.members[rank]).is_set_aside
         ]

@@ -61,7 +61,7 @@ class Seats:
         """Call after any change to the member. It may lose its seat or get one, and so may others."""
         report, rank = member.report, member.rank
         self._has_topology |= bool(report.domain or report.switch)
-        idle = not report.node_id and (member.drain or report.leaving)
+        idle = not report.node_id and (member.is_set_aside or report.leaving)
         out = member.quarantine and not (rank == self._head_rank and self._limits.head_needs_seat)
         wanted = not (member.gone or idle or member.refusal or out)
         if self._has_topology and rank in self.seated and (member.quarantine or not wanted):

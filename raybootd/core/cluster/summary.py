@@ -3,6 +3,7 @@
 from raybootd.core.cluster.member import Member
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.hostlist import fold
+from raybootd.core.protocol.jobs import Job, in_words
 from raybootd.core.protocol.messages import NodeStatus
 
 
@@ -28,7 +29,7 @@ def progress(roster: Roster) -> str:
     return "; ".join(parts)
 
 
-def statuses(roster: Roster) -> list[NodeStatus]:
+def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
     rows = [
         NodeStatus(
             m.name,
@@ -37,7 +38,7 @@ def statuses(roster: Roster) -> list[NodeStatus]:
             roster.seats.role(m),
             m.state,
             m.report.restarts,
-            _reason(m),
+            _reason(m, jobs),
             _differs(roster, m),
         )
         for rank, m in roster.members.items()
@@ -55,6 +56,13 @@ def _differs(roster: Roster, member: Member) -> list[str]:
     return sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
 
 
-def _reason(member: Member) -> str:
-    finding = member.quarantine or member.report.suspicion
-    return finding.reason if finding else member.report.unready or member.report.remark
+def waits_for(member: Member, jobs: tuple[Job, ...]) -> str:
+    """The work that keeps it in Ray."""
+    return in_words(job for job in jobs if job.is_on(member.name)) if member.report.node_id else ""
+
+
+def _reason(member: Member, jobs: tuple[Job, ...]) -> str:
+    finding = member.quarantine or member.report.suspicion or member.report.finding
+    work = waits_for(member, jobs) if member.state == "draining" else ""
+    reason = finding.reason if finding else member.report.unready or member.report.remark
+    return "; ".join(filter(None, (reason, work and f"it waits for {work}")))

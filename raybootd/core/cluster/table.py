@@ -27,6 +27,8 @@ class Table:
         self._turn, self._rendezvous, self._roster = turn, rendezvous, rendezvous.roster
         self._roster.seats.are_open = not inherits
         self.error = ""
+        # When each member was last found silent for a good part of the timeout.
+        self.silences: dict[str, float] = {}
         self._failing_since: float | None = None
         self._session: Session | None = None
         # The calls that are under way, with the members that they ask about.
@@ -214,6 +216,9 @@ class Table:
         alone = election.unconfirmed > config.silence_timeout / 4
         # Without a store, no successor inherits this head's table.
         effects = probing.probed(self._roster, results, cut_off=alone and config.store, alone=alone)
+        members = (self._roster.members[rank] for rank in results.keys() & self._roster.members.keys())
+        if silent := [member.name for member in members if member.silent >= config.silence_timeout / 3]:
+            self.silences = self.silences | dict.fromkeys(silent, self._turn.now)
         self._rendezvous.apply(effects)
         self._probe()
         return bool(effects or self._roster.touched)

@@ -1,11 +1,15 @@
-"""What this node's health findings mean: a line in the journal, a fault for the head, or a quarantine.
+"""What this node's health findings mean, and its time in quarantine.
 
-A node never quarantines itself on its own word. It reports what it has found, and the head, which sees
-whether half of the cluster has found the same, orders it out or spares it.
+One look is only recorded. A fault that lasts, or that has surely cost the work here, becomes a suspicion. The
+node never quarantines itself on that: the head, which sees what the others have found, orders it out or not.
+A quarantined node goes on checking, and returns by itself once the cause has stayed away.
 """
 
 from collections import Counter
 
+from msgspec.structs import replace
+
+from raybootd.core.protocol.asks import RepairBegins
 from raybootd.core.protocol.effects import LookAgain, Reply, StoreQuarantine
 from raybootd.core.protocol.events import HealthLooked, LookedAgain
 from raybootd.core.protocol.findings import HealthFinding, Quarantine
@@ -13,6 +17,10 @@ from raybootd.core.protocol.messages import Answer, Fault
 from raybootd.core.protocol.views import HealthView
 from raybootd.core.turn import Turn
 
+LASTS_AFTER = 30.0
+# How long the checks must pass before a node returns: the first time in a day, the second and the third.
+PROBATION = (30.0, 120.0, 480.0)
+RELAPSE_WINDOW = 24 * 3600.0
 # A GPU that has failed can raise the same Xid thousands of times.
 REPEAT_GAP = 10.0
 # A fault that a poll has found began up to this long before.
@@ -21,114 +29,150 @@ UNDRAIN_LIMIT = 15.0
 
 
 class Health:
-    def __init__(self, turn: Turn, suspicion: Quarantine | None, quarantine: Quarantine | None) -> None:
-        self._turn, self._suspicion, self._quarantine = turn, suspicion, quarantine
-        self._unready = ""
-        # The findings of each check's last look.
+    def __init__(self, turn: Turn, quarantine: Quarantine | None, earlier: tuple[float, ...]) -> None:
+        """`earlier` has the wall times at which this node has been quarantined."""
+        self._turn, self._quarantine, self._earlier = turn, quarantine, earlier
+        self._stored = quarantine
+        # The findings of each check's last look, and since when each check has found a fault.
         self._standing: dict[str, tuple[HealthFinding, ...]] = {}
+        self._faulty_since: dict[str, float] = {}
         self._said_at: dict[HealthFinding, float] = {}
         self.counts: Counter[tuple[str, str]] = Counter()
-        self._looks_done = 0
+        # Since when every check has passed, while this node is out.
+        self._well_since: float | None = None
+        self._looked = 0
         # Requests to end the quarantine, by the look that each waits for.
         self._undrains: dict[int, int] = {}
-        self._spared_said: Quarantine | None = None
-        self._stored = quarantine
+        self._view = HealthView(quarantine=quarantine)
 
     def view(self) -> HealthView:
-        return HealthView(
-            suspicion=self._suspicion,
-            quarantine=self._quarantine,
-            unready=self._unready,
-            looked=self._looks_done,
-        )
+        return self._view
 
     def kept(self) -> dict[str, object]:
-        return {"suspicion": self._suspicion, "quarantine": self._quarantine}
+        return {"quarantine": self._quarantine, "quarantined_at": self._earlier}
+
+    # Findings
 
     def looked(self, look: HealthLooked) -> bool:
         """False if the check has found what it found the last time."""
-        before, self._standing[look.check] = self._standing.get(look.check, ()), look.findings
-        if before == look.findings and not any(finding.once for finding in before):
+        before, findings = self._standing.get(look.check, ()), look.findings
+        if any(finding.unknown for finding in findings):
+            findings += tuple(old for old in before if self._counts_against(old) and old not in findings)
+        self._standing[look.check] = findings
+        if before == findings and not any(finding.once for finding in before):
             return False
-        for finding in look.findings:
+        for finding in findings:
             # A site's check may word the same failure anew each time, as with a temperature.
-            if finding.once or not any(_is_same(finding, other) for other in before):
+            alike = (finding.severity, finding.xid, finding.fatal)
+            is_reworded = len(findings) == len(before) and any(
+                (f.severity, f.xid, f.fatal) == alike for f in before
+            )
+            if finding.once or not (finding in before or is_reworded):
                 self._found(finding)
-        # A fault that has passed by itself is no reason to go. One that was an event stands until the head decides.
-        suspicion, standing = self._suspicion, self._faults()
-        if any(
-            not gone.once and suspicion == Quarantine(gone.kind, gone.text)
-            for gone in before
-            if gone not in standing
-        ):
-            self._suspicion = Quarantine(standing[0].kind, standing[0].text) if standing else None
+        if any(map(self._counts_against, findings)):
+            self._faulty_since.setdefault(look.check, self._turn.now)
+        elif self._faulty_since.pop(look.check, None) and not self._quarantine:
+            self._turn.say(f"{self._turn.name}: the check {look.check} passes again")
         return True
 
+    def _counts_against(self, finding: HealthFinding) -> bool:
+        return finding.severity == "fault" and not finding.is_ignored(self._turn.config.health_ignore)
+
     def _faults(self) -> list[HealthFinding]:
-        ignore = self._turn.config.health_ignore
-        standing = (finding for findings in self._standing.values() for finding in findings)
-        return [
-            finding for finding in standing if finding.severity == "fault" and not finding.is_ignored(ignore)
-        ]
+        """The gravest comes first, and then the oldest."""
+        faults = (
+            one for findings in self._standing.values() for one in findings if self._counts_against(one)
+        )
+        return sorted(faults, key=lambda one: (not one.fatal, not one.xid, self._faulty_since[one.check]))
 
     def _found(self, finding: HealthFinding) -> None:
         turn = self._turn
         self.counts[finding.check, finding.severity] += 1
-        ignore = turn.config.health_ignore
-        ignored = finding.is_ignored(ignore)
-        # A finding for which the head has spared this node must not hide a new one.
-        is_first = self._suspicion is None or (
-            self._spared_said and self._suspicion.kind == self._spared_said.kind
-        )
-        if finding.severity == "fault" and is_first and not (ignored or self._quarantine):
-            self._suspicion = Quarantine(finding.kind, finding.text)
         self._said_at = {said: at for said, at in self._said_at.items() if turn.now - at < REPEAT_GAP}
         if finding in self._said_at:
             return
         # A GPU that has fallen off the bus is then found lost as well. Its Xid says more, and must stay the verdict.
-        faults = (said for said in self._said_at if said.severity == "fault" and not said.is_ignored(ignore))
-        follows_xid = not finding.xid and any(said.xid and said.check == finding.check for said in faults)
+        said = filter(self._counts_against, self._said_at)
+        follows_xid = not finding.xid and any(one.xid and one.check == finding.check for one in said)
         self._said_at[finding] = turn.now
+        ignored, fault = (
+            finding.is_ignored(turn.config.health_ignore),
+            Fault(turn.name, finding.check, finding.text),
+        )
         if ignored or follows_xid or finding.severity == "warning" or self._quarantine:
-            turn.say(
-                f"{turn.name}: {finding.text}" + " (only recorded, by --health-ignore)" * ignored, "warning"
-            )
+            turn.say(str(fault) + " (only recorded, by --health-ignore)" * ignored, "warning")
         elif finding.severity == "program":
-            turn.note(Fault(turn.name, finding.check, finding.text, blame="command"))
+            turn.note(replace(fault, blame="command"))
+        elif finding.severity == "fault" and not finding.fatal:
+            turn.note(replace(fault, minor=True), "it is looked at again")
         else:
-            turn.note(Fault(turn.name, finding.check, finding.text, lag=0.0 if finding.xid else POLL_LAG))
-
-    def restored(self, quarantine: Quarantine) -> None:
-        """From the state folder, after a restart or a reboot."""
-        turn = self._turn
-        self._quarantine = self._stored = quarantine
-        fault = Fault(turn.name, quarantine.kind, quarantine.reason)
-        turn.note(fault, f"it is still quarantined, until `raybootd undrain {turn.name}`")
+            turn.note(replace(fault, lag=0.0 if finding.xid else POLL_LAG))
 
     def decide(self) -> None:
         turn, assignment = self._turn, self._turn.seen.link.assignment
-        if not (
-            self._suspicion or self._quarantine or self._stored or (assignment and assignment.quarantine)
-        ):
-            self._unready = ""
-            return
-        if assignment and assignment.quarantine and not self._quarantine:
-            self._quarantine, self._suspicion = assignment.quarantine, None
-            turn.say(f"{turn.name} is quarantined: {self._quarantine.reason}", "error")
-        spared = bool(self._suspicion and assignment and assignment.spared == self._suspicion.kind)
-        if (
-            spared
-            and self._suspicion
-            and self._suspicion.kind != (self._spared_said and self._spared_said.kind)
-        ):
-            self._spared_said = self._suspicion
-            turn.say(f"{turn.name} stays in Ray: {too_many(self._suspicion.kind)}", "warning")
-        self._unready = self._suspicion.reason if self._suspicion and not spared else ""
+        first = next(iter(self._faults()), None) if self._faulty_since else None
+        if assignment and assignment.quarantine and turn.seen.link.in_touch and not self._quarantine:
+            self._go_out(assignment.quarantine)
+        if self._quarantine:
+            self._return_when_well(self._quarantine)
         if self._quarantine != self._stored:
             self._stored = self._quarantine
             turn.do(StoreQuarantine(self._quarantine))
+        finding = Quarantine(first.kind, first.text, first.fatal) if first else None
+        lasts = first and (first.fatal or turn.waited_until(self._faulty_since[first.check] + LASTS_AFTER))
+        # A node with a fault does not join Ray. One that is in it already stays until the head says otherwise.
+        in_use = bool(assignment and assignment.spared) or (
+            bool(turn.seen.ray.own.node_id) and not (first and first.fatal)
+        )
+        self._view = HealthView(
+            finding=finding,
+            suspicion=finding if lasts and not self._quarantine else None,
+            quarantine=self._quarantine,
+            unready=first.text if first and not (in_use or self._quarantine) else "",
+            looked=self._looked,
+        )
 
-    # Looking again, now
+    # Quarantine
+
+    def _go_out(self, order: Quarantine) -> None:
+        turn = self._turn
+        self._earlier = (*(at for at in self._earlier if 0 <= turn.wall - at < RELAPSE_WINDOW), turn.wall)
+        self._quarantine, self._well_since = replace(order, times=self._earlier), None
+        if len(self._earlier) > len(PROBATION):
+            reason = f"{order.reason}; that makes {len(self._earlier)} times in a day, so it needs a person"
+            self._quarantine = replace(self._quarantine, reason=reason)
+        turn.say(f"{turn.name} is quarantined: {self._quarantine.reason}", "error")
+
+    def restored(self, quarantine: Quarantine | None, earlier: tuple[float, ...]) -> None:
+        """From the state folder, after a restart or a reboot."""
+        self._quarantine = self._stored = quarantine or self._quarantine
+        self._earlier = self._earlier or earlier
+        if quarantine:
+            self._view = replace(self._view, quarantine=quarantine)
+            # The time that it was down counts, so that a host that has been mended does not hold up the next run.
+            self._well_since = self._turn.now - PROBATION[0]
+
+    def _return_when_well(self, quarantine: Quarantine) -> None:
+        turn, seen = self._turn, self._turn.seen
+        if not seen.host.checked:
+            return
+        unknown = any(one.unknown for findings in self._standing.values() for one in findings)
+        if self._faulty_since or unknown or seen.repair.runs:
+            if self._well_since is not None and self._well_since < turn.me.started:
+                turn.note(Fault(turn.name, quarantine.kind, quarantine.reason), "it is still quarantined")
+            self._well_since = None
+            return
+        self._well_since = self._well_since or turn.now
+        times = max(1, len(quarantine.times))
+        if times <= len(PROBATION) and turn.waited_until(self._well_since + PROBATION[times - 1]):
+            turn.say(f"{turn.name} passes its checks again, and is quarantined no longer")
+            self._quarantine = None
+
+    def repair_begins(self, ask: RepairBegins) -> None:
+        """It is counted on disk first, since the repair may reboot this host."""
+        if self._quarantine:
+            self._quarantine = replace(self._quarantine, repairs=self._quarantine.repairs + 1)
+            self.decide()
 
     def undrain(self, request: int) -> None:
         self._turn.do(look := LookAgain(self._turn.number(), UNDRAIN_LIMIT))
@@ -136,7 +180,7 @@ class Health:
 
     def looked_again(self, event: LookedAgain) -> None:
         turn = self._turn
-        self._looks_done = max(self._looks_done, event.number)
+        self._looked = max(self._looked, event.number)
         if (request := self._undrains.pop(event.number, None)) is None:
             return
         problems = [finding.text for finding in self._faults()]
@@ -146,13 +190,5 @@ class Health:
             return
         if self._quarantine:
             turn.say(f"{turn.name} has passed its checks, and is quarantined no longer")
-        self._quarantine = self._suspicion = None
+        self._quarantine, self._earlier = None, ()
         turn.do(Reply(request, Answer(True, f"{turn.name} has passed its checks, and goes back into Ray")))
-
-
-def _is_same(one: HealthFinding, other: HealthFinding) -> bool:
-    return one.severity == other.severity and one.text.partition(":")[0] == other.text.partition(":")[0]
-
-
-def too_many(kind: str) -> str:
-    return f"no more than half of the nodes are taken out for one kind of finding ({kind})"

@@ -1,71 +1,171 @@
-"""The head's say on who is quarantined: never more than half of the nodes for one kind of finding."""
+"""The head's answer to what the nodes have found, in proportion to how sure that is.
 
-from raybootd.core.health.own import too_many
-from raybootd.core.protocol.asks import Strike
+| What is known                       | What follows                                                        |
+| It lasts, and work there goes on    | No new work, if the node can be spared; out once its work has ended |
+| The work there is surely lost       | Out at once                                                         |
+| Many nodes find something at a time | The cause is shared, and none goes out                              |
+"""
+
+from raybootd.core.hostlist import fold
+from raybootd.core.protocol.asks import LookAtWork, Strike
 from raybootd.core.protocol.findings import Quarantine
-from raybootd.core.protocol.messages import Fault
-from raybootd.core.protocol.views import QuarantinesView
+from raybootd.core.protocol.views import Ailing, QuarantinesView
 from raybootd.core.turn import Turn
 
 STRIKES = 3
 REPEATED = "repeated failures"
+# Half of the nodes are many, and so are this many of any number.
+MANY = 8
 
 
 class Quarantines:
     def __init__(self, turn: Turn, strikes: dict[str, int]) -> None:
         self._turn, self._strikes = turn, strikes
         self._ordered: dict[str, Quarantine] = {}
-        self._spared: dict[str, str] = {}
+        self._repairing = frozenset[str]()
+        # Since when each node that is in Ray has had a suspicion.
+        self._suspected: dict[str, float] = {}
+        self._shared_said = False
+        self._view = QuarantinesView()
 
     def view(self) -> QuarantinesView:
-        remark, standing, ailing = "", None, self._turn.seen.cluster.ailing
-        for name, kind in self._spared.items():
-            remark = remark or f"; {name} and its like stay in, since {too_many(kind)}"
-            if (node := ailing.get(name)) and node.seated and node.suspicion and not standing:
-                standing = Fault(name, kind, node.suspicion.reason)
-        return QuarantinesView(
-            ordered=dict(self._ordered), spared=dict(self._spared), remark=remark, standing_fault=standing
-        )
+        return self._view
 
     def kept(self) -> dict[str, object]:
         return {"strikes": self._strikes}
 
-    def decide(self) -> None:
-        cluster = self._turn.seen.cluster
-        for name, node in cluster.ailing.items():
-            if node.quarantine:
-                self._ordered.pop(name, None)
-        found = {name: node.suspicion for name, node in cluster.ailing.items() if node.suspicion}
-        self._spared = {n: kind for n, kind in self._spared.items() if n in found and found[n].kind == kind}
-        # Until the members have found their way back, those that are out would not be counted.
-        for name, finding in found.items() if cluster.settled else ():
-            if not (name in self._spared or name in self._ordered or cluster.ailing[name].quarantine):
-                self._judge(name, finding)
+    @property
+    def _nodes(self) -> int:
+        return max(self._turn.seen.cluster.members, self._turn.config.crowd)
 
-    def _judge(self, name: str, finding: Quarantine) -> None:
-        turn, cluster = self._turn, self._turn.seen.cluster
-        out = self._ordered | {n: node.quarantine for n, node in cluster.ailing.items() if node.quarantine}
-        nodes = max(cluster.members, turn.config.crowd)
+    def _are_many(self, count: int) -> bool:
+        return count >= max(2, min(MANY, (self._nodes + 1) // 2))
+
+    def decide(self) -> None:
+        turn, ailing = self._turn, self._turn.seen.cluster.ailing
+        if not (ailing or self._ordered):
+            self._view, self._shared_said, self._suspected = QuarantinesView(), False, {}
+            return
+        self._ordered = {
+            name: order
+            for name, order in self._ordered.items()
+            if not (name in ailing and ailing[name].quarantine)
+            and (order.kind == REPEATED or (name in ailing and ailing[name].suspicion))
+        }
+        finding = [
+            name for name, node in ailing.items() if node.finding and not (node.quarantine or node.gone)
+        ]
+        suspects = {
+            name: found for name in finding if (found := ailing[name].suspicion) and name not in self._ordered
+        }
+        self._suspected = {name: self._suspected.get(name, turn.now) for name in suspects}
+        spared, retiring, remark = {}, set(), ""
+        if self._are_many(len(finding)):
+            spared = {name: found.kind for name, found in suspects.items()}
+            remark = self._say_shared(finding) if suspects else ""
+        # Until the members have found their way back, those that are out would not be counted.
+        elif turn.seen.cluster.settled:
+            self._shared_said = False
+            for name, found in suspects.items():
+                if why := self._why_it_stays(name, ailing[name], found):
+                    spared[name], remark = found.kind, remark or f"; {name} stays in, since {why}"
+                elif found.fatal or not ailing[name].in_ray or self._needs_its_raylet(name):
+                    self._order_out(name, found)
+                else:
+                    retiring.add(name)
+        self._give_turns_to_repair()
+        self._view = QuarantinesView(
+            ordered=dict(self._ordered),
+            spared=spared,
+            retiring=frozenset(retiring),
+            repairing=self._repairing,
+            remark=remark,
+        )
+
+    def _say_shared(self, names: list[str]) -> str:
+        turn, first = self._turn, self._turn.seen.cluster.ailing[names[0]].finding
+        text = f"{fold(sorted(names), most=8)} find a fault at once, so the cause is shared and none is taken out"
+        if first and not self._shared_said:
+            self._shared_said = True
+            turn.say(f"{text}: {first.reason}", "warning")
+            turn.record("fault", None, f"{text}: {first.reason}")
+        return f"; {text}"
+
+    def _needs_its_raylet(self, name: str) -> bool:
+        """The head does, unless it is of a standing cluster with a store."""
+        config = self._turn.config
+        return name == self._turn.name and (config.mode == "run" or not config.store)
+
+    def _why_it_stays(self, name: str, node: Ailing, found: Quarantine) -> str:
+        turn, seen, cluster = self._turn, self._turn.seen, self._turn.seen.cluster
+        out = self._ordered | {n: other.quarantine for n, other in cluster.ailing.items() if other.quarantine}
+        alike = sum(other.kind == found.kind for other in out.values())
         # A lone node that has not joined has no work to lose.
-        alike = sum(other.kind == finding.kind for other in out.values())
-        if alike < nodes // 2 or (nodes == 1 and name not in cluster.in_ray):
-            self._ordered[name] = finding
-            turn.record("quarantine", name, f"{name} is quarantined: {finding.reason}")
-        elif finding.kind != REPEATED:
-            # Each node says so of itself, and the head of the first other one.
-            if finding.kind not in self._spared.values() and name != turn.name:
-                turn.say(f"{name} stays in Ray: {too_many(finding.kind)}", "warning")
-            self._spared[name] = finding.kind
+        if alike >= self._nodes // 2 and (self._nodes > 1 or node.in_ray):
+            return f"no more than half of the nodes are taken out for one kind of finding ({found.kind})"
+        if not node.in_ray:
+            return ""
+        work = [job for job in seen.work.jobs if job.is_work]
+        in_attempt = turn.config.mode == "run" and seen.attempt.active
+        if self._needs_its_raylet(name):
+            if found.fatal and seen.work.known and all(name in job.holds for job in work):
+                return ""
+            return "work runs that would end with the head" if in_attempt or self._may_have_work(name) else ""
+        if found.fatal or name in self._view.retiring:
+            return ""
+        to_spare = (
+            cluster.spares > len(self._view.retiring)
+            or cluster.ready - len(self._view.retiring) > turn.config.minimum
+        )
+        if to_spare or not (in_attempt or self._may_have_work(name, only_there=True)):
+            return ""
+        return "its work goes on, and the cluster has no node to spare"
+
+    def _may_have_work(self, name: str, only_there: bool = False) -> bool:
+        """A task that began a moment ago shows only in a thorough look."""
+        work = self._turn.seen.work
+        if any(job.is_on(name) if only_there else job.is_work for job in work.jobs) or not work.known:
+            self._suspected[name] = self._turn.now
+            return True
+        self._turn.ask(LookAtWork("thorough", self._suspected[name]))
+        return work.thorough_at < self._suspected[name]
+
+    def _order_out(self, name: str, finding: Quarantine) -> None:
+        self._ordered[name] = finding
+        self._turn.record("quarantine", name, f"{name} is quarantined: {finding.reason}")
+
+    def _give_turns_to_repair(self) -> None:
+        """A repair may reboot its host. So the voters that stay must be a majority, and the head must stay."""
+        turn, cluster = self._turn, self._turn.seen.cluster
+        wanting = {name: node for name, node in cluster.ailing.items() if node.wants_repair}
+        repairing = self._repairing & wanting.keys()
+        for name, node in wanting.items() if cluster.settled else ():
+            kind = node.finding and node.finding.kind
+            alike = sum(
+                bool(other.finding and other.finding.kind == kind) for other in cluster.ailing.values()
+            )
+            stay = len(cluster.voters_up - repairing - {name})
+            keeps_majority = name not in cluster.voters_up or stay > turn.config.voters // 2
+            if name not in repairing and keeps_majority and name != turn.name and not self._are_many(alike):
+                repairing |= {name}
+                turn.record("repair", name, f"{name} runs --repair")
+        self._repairing = frozenset(repairing)
 
     def strike(self, ask: Strike) -> None:
-        name, strikes, node = (
-            ask.cause.node,
-            self._strikes,
-            self._turn.seen.cluster.ailing.get(ask.cause.node),
-        )
-        strikes[name] = strikes.get(name, 0) + 1
-        ignored = "all" in self._turn.config.health_ignore
-        if strikes[name] >= STRIKES and not (ignored or (node and node.quarantine)):
-            del strikes[name]
-            reason = f"it was the first failure {STRIKES} times, last: {ask.cause.text}"
-            self._judge(name, Quarantine(REPEATED, reason))
+        """A silence may be the head's own fault, or the network's. It counts only if no other node was silent."""
+        turn, cluster, cause = self._turn, self._turn.seen.cluster, ask.cause
+        lately = {name for name, at in cluster.silences.items() if at > turn.seen.blame.attempt_began}
+        went_alone = cause.process == "host" and lately <= {cause.node} and cluster.members > 2
+        was_cut_off = cause.node in lately or cause.process in ("host", "agent", "network")
+        if cause.blame == "command" or (was_cut_off and not went_alone):
+            return
+        name, node = cause.node, cluster.ailing.get(cause.node)
+        self._strikes = self._strikes | {name: self._strikes.get(name, 0) + 1}
+        out = len(self._ordered) + sum(bool(other.quarantine) for other in cluster.ailing.values())
+        can_go = self._nodes - turn.config.dedicated_head - out > turn.config.minimum
+        ignored = "all" in turn.config.health_ignore
+        if self._strikes[name] >= STRIKES and can_go and not (ignored or (node and node.quarantine)):
+            self._strikes = self._strikes | {name: 0}
+            self._order_out(
+                name, Quarantine(REPEATED, f"it was the first failure {STRIKES} times, last: {cause.text}")
+            )

@@ -1,9 +1,12 @@
 """The head's account of what has happened: the verdict on each incident, and the events of `raybootd events`."""
 
+from msgspec.structs import replace
+
+from raybootd.core.hostlist import fold
 from raybootd.core.incidents.verdict import Verdict
 from raybootd.core.protocol import asks
 from raybootd.core.protocol.effects import Say
-from raybootd.core.protocol.messages import ClusterState
+from raybootd.core.protocol.messages import ALL_WENT_AT_ONCE, ClusterState, Fault
 from raybootd.core.protocol.views import BlameView
 from raybootd.core.turn import Turn
 
@@ -11,6 +14,11 @@ from raybootd.core.turn import Turn
 REPEAT_GAP = 30.0
 # In a larger cluster, only the first fault of an incident is shown.
 SHOWS_ALL_UP_TO = 64
+# A node knows when it went down only to within its last sign of life.
+AT_ONCE = 30.0
+# Work whose last step is older than this was not making steps, and work that makes none for this long has none.
+STEPS_WITHIN = 600.0
+IN_FLIGHT = 3.0
 
 
 class History:
@@ -19,16 +27,31 @@ class History:
         self._cluster_state: ClusterState | None = None
         self._ended = False
         self._last_hearsay = "", 0.0
+        # When each host went that has said so on its return.
+        self._went_down: dict[str, float] = {}
+        # When work that was making steps was interrupted. It works again with its next step.
+        self._stood_since: float | None = None
+        self._outage: tuple[str, float] | None = None
+        self._lost_seconds = dict.fromkeys(("fault", "stall", "head", "degraded"), 0.0)
 
     def view(self) -> BlameView:
         verdict = self._verdict
-        return BlameView(fault=verdict.fault, healed=verdict.healed, cause=verdict.cause(self._turn.now))
+        return BlameView(
+            fault=verdict.fault,
+            healed=verdict.healed,
+            cause=verdict.cause(self._turn.now),
+            recent=verdict.recent,
+            attempt_began=verdict.attempt_began,
+            lost_seconds=self._lost_seconds,
+        )
 
     def kept(self) -> dict[str, object]:
         return {"verdict": self._verdict, "working": self._working}
 
     def member_reported(self, ask: asks.MemberReported) -> bool:
         turn, name, before, report = self._turn, ask.name, ask.before, ask.join.report
+        if before and before.quarantine and not report.quarantine:
+            turn.record("return", name, f"{name} is back from quarantine ({before.quarantine.reason})")
         if before is None or before.incarnation != report.incarnation:
             if ask.join.first:
                 turn.record("join", name, f"{name} joined, with rank {ask.rank}")
@@ -41,6 +64,8 @@ class History:
     def member_fault(self, ask: asks.MemberFault) -> None:
         turn, (said, said_at) = self._turn, self._last_hearsay
         fault = ask.fault if ask.fault.time else turn.stamped(ask.fault)
+        if ask.fault.time and fault.process == "host" and not ask.hearsay:
+            fault = self._after_a_power_cut(fault)
         self._verdict.note(fault, turn.now)
         if ask.hearsay:
             self._last_hearsay = str(fault), turn.now
@@ -54,12 +79,35 @@ class History:
         shown = news and (first or turn.seen.cluster.members <= SHOWS_ALL_UP_TO)
         turn.ask(asks.JournalFault(Say(str(fault), "error", "verdict" if first else "fault", shown, fault)))
 
+    def _after_a_power_cut(self, fault: Fault) -> Fault:
+        """Once every host has said that it went at about that time, none of them is to blame."""
+        went = self._went_down[fault.node] = self._turn.now - fault.lag
+        together = sorted(name for name, at in self._went_down.items() if abs(at - went) < AT_ONCE)
+        if len(together) < max(2, self._turn.config.crowd):
+            return fault
+        self._verdict.fault = None
+        return replace(fault, node=fold(together, most=8), text=ALL_WENT_AT_ONCE)
+
+    def _moved_at(self) -> float | None:
+        seen = self._turn.seen
+        if self._turn.config.mode == "run":
+            return seen.attempt.moved_at
+        return max(
+            (job.moved_at for job in seen.work.jobs if job.moved_at and job.seen.is_live), default=None
+        )
+
     def interrupted(self, ask: asks.Interrupted) -> None:
+        """Lost time runs from the work's last step."""
+        turn, moved_at, seconds_ago = self._turn, self._moved_at(), ask.seconds_ago
+        if moved_at is not None and turn.now < moved_at + STEPS_WITHIN:
+            self._stood_since = turn.now
+            seconds_ago = turn.now - moved_at if self._working else min(seconds_ago, turn.now - moved_at)
+        self._outage = self._outage or ((ask.kind, turn.now - seconds_ago) if self._working else None)
         self._working = False
-        self._turn.record(ask.kind, ask.node, ask.message, ask.seconds_ago)
+        turn.record(ask.kind, ask.node, ask.message, seconds_ago)
 
     def attempt_began(self, ask: asks.AttemptBegan) -> None:
-        self._verdict.spent = True
+        self._verdict.spent, self._verdict.attempt_began = True, self._turn.now
 
     def decide(self) -> None:
         turn, seen, cluster = self._turn, self._turn.seen, self._turn.seen.cluster
@@ -75,7 +123,27 @@ class History:
                 asks.Interrupted("degraded", None, f"the cluster is degraded: {cluster.progress}")
             )
         self._cluster_state = cluster.state
-        runs = seen.attempt.running and not seen.attempt.stall
-        if runs and cluster.state == "ready" and cluster.whole and not self._working:
-            self._working = True
-            turn.record("working", None, f"the cluster is working: {cluster.progress}")
+        if not (self._working or cluster.outcome or seen.attempt.stall) and seen.attempt.running:
+            self._see_if_it_works()
+
+    def _see_if_it_works(self) -> None:
+        turn, cluster, moved_at, since = (
+            self._turn,
+            self._turn.seen.cluster,
+            self._moved_at(),
+            self._stood_since,
+        )
+        ago = None
+        if since is not None and moved_at is not None and moved_at > since + IN_FLIGHT:
+            ago = turn.now - moved_at
+        else:
+            has_work = turn.config.mode == "run" or moved_at is not None
+            awaits_step = since is not None and has_work and not turn.waited_until(since + STEPS_WITHIN)
+            if awaits_step or not (cluster.state == "ready" and cluster.whole):
+                return
+        if self._outage:
+            cause, began = self._outage
+            lost = self._lost_seconds.get(cause, 0.0) + max(0.0, turn.now - (ago or 0.0) - began)
+            self._lost_seconds = self._lost_seconds | {cause: lost}
+        self._working, self._stood_since, self._outage = True, None, None
+        turn.record("working", None, f"the cluster is working: {cluster.progress}", ago)

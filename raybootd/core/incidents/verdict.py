@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.views import CONSEQUENCE_WINDOW, Incident
 
-# A collective that has lost a member can hang for ten minutes before it fails.
-CONSEQUENCE_WINDOW = 15 * 60.0
+MOST_RECENT = 32
 
 
 class Verdict(Struct):
@@ -16,9 +16,14 @@ class Verdict(Struct):
     healed: float | None = None
     # It came before the command's present attempt, and so cannot be why that fails.
     spent: bool = False
+    # All that may have cost work, of this incident and of earlier ones.
+    recent: tuple[Incident, ...] = ()
+    attempt_began: float = 0.0
 
     def note(self, fault: Fault, now: float) -> None:
         began = now - fault.lag
+        if not fault.minor:
+            self.recent = (*self.recent[-MOST_RECENT:], Incident(fault, began, now))
         if self.fault is None or self.spent:
             first = True
         elif fault.blame == "command":

@@ -21,6 +21,7 @@ from raybootd.core.protocol.messages import (
     Assignment,
     Fault,
     Find,
+    FormerHead,
     Join,
     JoinReply,
     Leader,
@@ -56,6 +57,8 @@ class Link:
         me, config = turn.me, turn.config
         self._turn, self._assignment = turn, assignment
         self._in_touch = False
+        # The last session that a head has told of. One that steps aside has none.
+        self._session = assignment.session.id if assignment and assignment.session else ""
         self._progress = self._retired_head = ""
         self._cut_off_until = 0.0
         self._head: Leader | None = assignment.lead if assignment else None
@@ -148,9 +151,15 @@ class Link:
             waited = turn.now - turn.seen.faults.unreported[0][1]
             sent = replace(report, fault=replace(report.fault, lag=report.fault.lag + waited))
         seen = "" if urgent else self._assignment_number
-        poll = PollHead(head, Join(sent, seen, hold, turn.now, first=self._assignment is None))
+        poll = PollHead(head, Join(sent, seen, hold, turn.now, self._assignment is None, self._former_head()))
         self._poll = poll, report
         turn.do(poll)
+
+    def _former_head(self) -> FormerHead | None:
+        was = self._assignment
+        if self._in_touch or not (was and was.notes):
+            return None
+        return FormerHead(was.lead, self._session, was.notes)
 
     def poll_ended(self, ended: PollEnded) -> None:
         if self._poll is None or ended.asked is not self._poll[0]:
@@ -183,6 +192,7 @@ class Link:
         if report.fault:
             turn.ask(HeadHeard())
         before, self._assignment = self._assignment, assignment
+        self._session = assignment.session.id if assignment.session else self._session
         if (before and before.lead.incarnation) != assignment.lead.incarnation and assignment.role != "head":
             turn.say(
                 f"{assignment.name} joined {assignment.lead.name} as a {assignment.role}, rank {assignment.rank}"

@@ -81,6 +81,8 @@ def report(turn: Turn) -> Report:
         voters=config.voter_names,
         profile=host.profile,
         has_former_secret=host.has_former_secret,
+        finding=seen.health.finding,
+        wants_repair=seen.repair.wanted,
     )
 
 

@@ -57,13 +57,14 @@ class Shutdown:
         self._deadline: float | None = None
         self._waiting_since: float | None = None
         self._resigned_at: float | None = None
-        self._grace_until = 0.0
+        self._began = self._grace_until = 0.0
         self._flush = 0
         self._telling_peers = False
 
     def view(self) -> ShutdownView:
         return ShutdownView(
             stage=self._stage,
+            began=self._began,
             drains=self._drains,
             outcome=self._outcome,
             failure=self._failure,
@@ -107,7 +108,7 @@ class Shutdown:
             if (outcome := self._reason_to_go()) is None:
                 return
             self._exit, self._stage = outcome, Stage.PASSING_STOP_ON
-            self._grace_until = turn.now + turn.grace(seen.host.killed_after)
+            self._began, self._grace_until = turn.now, turn.now + turn.grace(seen.host.killed_after)
             level: Level = "error" if outcome.code else "info"
             turn.do(Say(outcome.reason, level, "outcome", False, outcome.fault, outcome.code))
             if seen.is_head and not seen.cluster.outcome and turn.config.voters == 1:

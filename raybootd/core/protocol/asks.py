@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
-from raybootd.core.protocol.effects import Say
-from raybootd.core.protocol.messages import Claim, Decisions, Fault, Join, Outcome, Report
+from raybootd.core.protocol.effects import Depth, Say
+from raybootd.core.protocol.jobs import Job
+from raybootd.core.protocol.messages import Claim, Decisions, Fault, FormerHead, Join, Outcome, Report
 
 
 class Ask(Struct, frozen=True):
@@ -112,6 +113,36 @@ class Conclude(Ask, frozen=True):
 
 class SwapForSpare(Ask, frozen=True):
     node: str
+
+
+# work/record.py
+
+
+class LookAtWork(Ask, frozen=True):
+    """Unless a look of that depth has begun since then."""
+
+    depth: Depth
+    since: float
+
+
+# work/losses.py
+
+
+class WorkEnded(Ask, frozen=True):
+    jobs: tuple[Job, ...]
+    cause: str
+    why: str
+
+
+class FormerWork(Ask, frozen=True):
+    former: FormerHead
+
+
+# health/own.py
+
+
+class RepairBegins(Ask, frozen=True):
+    pass
 
 
 # health/quarantines.py

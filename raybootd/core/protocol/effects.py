@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.identity import Pairs
+from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.core.protocol.messages import (
     Fault,
     Find,
@@ -23,6 +24,8 @@ Level = Literal["info", "warning", "error"]
 # `fault`: seen on this node. `verdict`: the head's choice among all. `whole`: all before it has healed.
 # `phase`: a step of bring-up has ended.
 EntryKind = Literal["note", "fault", "verdict", "whole", "outcome", "phase"]
+# `usual`: as cheaply as can be. `fresh`: every table, now. `thorough`: with the tasks that have only just begun.
+Depth = Literal["usual", "fresh", "thorough"]
 Endpoint = tuple[str, int]
 
 
@@ -208,10 +211,34 @@ class ResumeJobs(Effect, frozen=True):
     agent_port: int
 
 
-class ListJobs(Effect, frozen=True):
-    """Those that were submitted through the Jobs API. Answered by `JobsListed`."""
+class ReadWork(Effect, frozen=True):
+    """Answered by `WorkRead`."""
 
     session: Session
+    depth: Depth
+    at: float
+
+
+class SignalJob(Effect, frozen=True):
+    """To a submitted job's processes, through the agent of its host; this one, if there is none."""
+
+    job: ObservedJob
+    number: int
+    agent: Endpoint | None
+
+
+class EndJobs(Effect, frozen=True):
+    """Stop them, and remove their actors and placement groups. Answered by `JobsEnded`."""
+
+    session: Session
+    jobs: tuple[ObservedJob, ...]
+
+
+class DismissHelpers(Effect, frozen=True):
+    """End the idle actors that Ray's libraries have left on that node."""
+
+    session: Session
+    node_id: str
 
 
 class ReadDemand(Effect, frozen=True):

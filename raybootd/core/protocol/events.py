@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from raybootd.core.protocol import demand, effects
 from raybootd.core.protocol.findings import HealthFinding, Quarantine
+from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.core.protocol.messages import (
     Fault,
     JoinReply,
@@ -45,6 +46,8 @@ class Connected(Event, frozen=True):
     quarantine: Quarantine | None = None
     topology: tuple[str, str] = ("", "")
     rdma_ports: str = ""
+    # The wall times of its last quarantines.
+    quarantined_at: tuple[float, ...] = ()
 
 
 class SecretLoaded(Event, frozen=True):
@@ -202,20 +205,19 @@ class TableSynced(Event, frozen=True):
     error: str = ""
 
 
-class SubmittedJob(Struct, frozen=True):
-    id: str
-    # As the Jobs API has it.
-    status: str
-    code: int | None = None
+class WorkRead(Event, frozen=True):
+    """With an error, nothing is known of the jobs."""
 
-    @property
-    def ended(self) -> bool:
-        return self.status not in ("PENDING", "RUNNING")
+    asked: effects.ReadWork
+    jobs: tuple[ObservedJob, ...] = ()
+    error: str = ""
+    # The wall time of the last line of the command's own output that has matched --progress.
+    fed: float | None = None
 
 
-class JobsListed(Event, frozen=True):
-    # None if the dashboard does not answer.
-    jobs: tuple[SubmittedJob, ...] | None
+class JobsEnded(Event, frozen=True):
+    asked: effects.EndJobs
+    error: str = ""
 
 
 class DemandRead(Event, frozen=True):
@@ -338,6 +340,8 @@ class DrainAnswered(RayEvent, frozen=True):
 class CommandLogRead(Event, frozen=True):
     log: str | None
     tail: tuple[str, ...]
+    # The one that has ended it, if it is a Python program.
+    exception: str = ""
 
 
 class LogsFlushed(Event, frozen=True):

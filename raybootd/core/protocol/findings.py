@@ -31,8 +31,12 @@ class HealthFinding(Struct, frozen=True, omit_defaults=True):
         return "all" in ignore or self.check.lower() in ignore or (bool(self.xid) and str(self.xid) in ignore)
 
 
-class Quarantine(Struct, frozen=True):
-    """Why a node is kept out of Ray until `undrain`."""
+class Quarantine(Struct, frozen=True, omit_defaults=True):
+    """Why a node is, or may come to be, kept out of Ray."""
 
     kind: str
     reason: str
+    fatal: bool = False
+    # The wall times of this quarantine and of those in the day before it; and how often --repair has run in this one.
+    times: tuple[float, ...] = ()
+    repairs: int = 0

@@ -65,6 +65,7 @@ class Config(Struct, frozen=True, kw_only=True):
     stall_timeout: float | None = None
     node_restarts: int | None = None
     command: tuple[str, ...] = ()
+    repair: str | None = None
     on_missing: str | None = None
     on_event: str | None = None
     setup: Mapping[Audience, str] = {}

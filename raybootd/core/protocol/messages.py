@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from raybootd.core.protocol.findings import Quarantine
 
 FORMAT = 1
+ALL_WENT_AT_ONCE = "all of these hosts went down at once, as in a power cut"
 
 Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -229,6 +230,9 @@ class Report(Message, frozen=True):
     profile: dict[str, str] = {}
     # It still accepts the secret that it had before a reload.
     has_former_secret: bool = False
+    # A fault that its checks find now, however briefly. While it is quarantined, it may want a turn to run --repair.
+    finding: Quarantine | None = None
+    wants_repair: bool = False
 
 
 class Session(Message, frozen=True):
@@ -238,6 +242,23 @@ class Session(Message, frozen=True):
     address: str
     gcs_port: Port
     dashboard_port: Port
+
+
+class JobNote(Message, frozen=True):
+    """One job in words, with how many jobs and actors it makes: in all, and on the head's host."""
+
+    job: str
+    pieces: Count
+    pieces_on_head: Count
+    uses_head: bool
+
+
+class FormerHead(Message, frozen=True):
+    """The head that a member has followed before, and the work that it last told of."""
+
+    head: Leader
+    session: str
+    notes: tuple[JobNote, ...]
 
 
 class Assignment(Message, frozen=True):
@@ -266,6 +287,13 @@ class Assignment(Message, frozen=True):
     spared: str = ""
     # Every node has this member's new secret, so it can forget the old one.
     secret_settled: bool = False
+    # It is to leave Ray once its work has ended, for a finding that lasts; and it may run --repair now.
+    retire: bool = False
+    repair: bool = False
+    # A driver may run there, which Ray's drain would kill.
+    hold_drain: bool = False
+    # Only for the first few members, who bring it to the next head.
+    notes: tuple[JobNote, ...] = ()
 
 
 class Join(Message, frozen=True):
@@ -279,6 +307,7 @@ class Join(Message, frozen=True):
     sent: float = 0.0
     # No head has given this life of the node an assignment yet.
     first: bool = False
+    former: FormerHead | None = None
 
 
 class JoinReply(Message, frozen=True):
@@ -344,6 +373,29 @@ class Order(Message, frozen=True):
     names: tuple[str, ...] = ()
     # Who typed the command, as the caller says.
     user: Annotated[str, Meta(max_length=256)] = ""
+    # Go ahead, though running work will end.
+    force: bool = False
+
+
+class JobRow(Struct, frozen=True):
+    """A line of `raybootd jobs`. Times are in seconds before now."""
+
+    id: str
+    user: str
+    state: str
+    command: str
+    driver: str
+    hosts: list[str]
+    gpus: float
+    gpus_by_host: dict[str, float]
+    actors: int
+    tasks: int
+    detached: list[str]
+    age: float
+    last_progress: float | None
+    progress_source: str | None
+    steps: int
+    attempt: int | None
 
 
 class Target(Struct, frozen=True):

@@ -7,11 +7,13 @@ from msgspec import Struct
 
 from raybootd.core.protocol.effects import Endpoint
 from raybootd.core.protocol.findings import Quarantine
+from raybootd.core.protocol.jobs import Job
 from raybootd.core.protocol.messages import (
     Assignment,
     Claim,
     ClusterState,
     Fault,
+    JobNote,
     Leader,
     Outcome,
     Phase,
@@ -19,6 +21,9 @@ from raybootd.core.protocol.messages import (
     VoterRecord,
 )
 from raybootd.core.protocol.stored import Leadership
+
+# A collective that has lost a member can hang for ten minutes before it fails.
+CONSEQUENCE_WINDOW = 15 * 60.0
 
 
 class View(Struct, frozen=True, kw_only=True):
@@ -94,6 +99,7 @@ class ShutdownView(View, frozen=True, kw_only=True):
     """member/shutdown.py"""
 
     stage: Stage = Stage.STAYING
+    began: float = 0.0
     # It leaves a standing cluster in order, and so drains first.
     drains: bool = False
     # How the cluster has ended, once this node knows.
@@ -106,7 +112,8 @@ class ShutdownView(View, frozen=True, kw_only=True):
 class HealthView(View, frozen=True, kw_only=True):
     """health/own.py"""
 
-    # A hardware fault on which the head has yet to decide; and the one for which this node is out.
+    # A fault that is found now; the same once it has lasted; and the one for which this node is out.
+    finding: Quarantine | None = None
     suspicion: Quarantine | None = None
     quarantine: Quarantine | None = None
     unready: str = ""
@@ -117,6 +124,14 @@ class HealthView(View, frozen=True, kw_only=True):
     def unfit(self) -> bool:
         """It is quarantined, or about to be."""
         return bool(self.quarantine or self.unready)
+
+
+class RepairView(View, frozen=True, kw_only=True):
+    """health/repair.py"""
+
+    # This node wants a turn to run --repair, or has one.
+    wanted: bool = False
+    runs: bool = False
 
 
 class ElectionView(View, frozen=True, kw_only=True):
@@ -186,16 +201,25 @@ class InRay(Struct, frozen=True):
 
     node_id: str
     agent: Endpoint
+    # Ray's table has that raylet alive.
+    alive: bool
+    # It is to leave Ray once its work has ended; and that because it is being stopped.
+    going: bool
+    leaving: bool
 
 
 class Ailing(Struct, frozen=True):
     """A member that has a hardware finding, or is out for one."""
 
-    rank: int
+    finding: Quarantine | None
+    # When the head first heard of that finding.
+    since: float
     suspicion: Quarantine | None
     quarantine: Quarantine | None
     seated: bool
     in_ray: bool
+    gone: bool
+    wants_repair: bool
 
 
 class ClusterView(View, frozen=True, kw_only=True):
@@ -207,11 +231,19 @@ class ClusterView(View, frozen=True, kw_only=True):
     progress: str = ""
     members: int = 0
     ready: int = 0
+    # Nodes that still run their work but take no more, and spares that could be used.
+    draining: int = 0
+    spares: int = 0
+    voters_up: frozenset[str] = frozenset()
+    # When each member was last found silent for a good part of the timeout.
+    silences: dict[str, float] = {}
     own_ready: bool = False
     own_removed: bool = False
     # Every node that is needed is ready; or so many are given up that they never can be.
     whole: bool = False
     hopeless: bool = False
+    # The same, counting those that are quarantined too.
+    too_many_out: bool = False
     missing: tuple[str, ...] = ()
     in_ray: dict[str, InRay] = {}
     ailing: dict[str, Ailing] = {}
@@ -235,9 +267,43 @@ class QuarantinesView(View, frozen=True, kw_only=True):
     # Orders that have not been obeyed yet, and the kind of finding for which a node is spared, by name.
     ordered: dict[str, Quarantine] = {}
     spared: dict[str, str] = {}
+    # The nodes that get no new work, and those whose turn it is to run --repair.
+    retiring: frozenset[str] = frozenset()
+    repairing: frozenset[str] = frozenset()
     remark: str = ""
-    # Of a node that was spared and is in use. It can fail one attempt after another, with no new finding.
-    standing_fault: Fault | None = None
+
+
+class WorkView(View, frozen=True, kw_only=True):
+    """work/record.py"""
+
+    jobs: tuple[Job, ...] = ()
+    # False until GCS has told, and while it does not. No jobs then says nothing.
+    known: bool = False
+    error: str = ""
+    # When the last look of each depth began.
+    fresh_at: float = -1.0
+    thorough_at: float = -1.0
+    # By Ray's id, the nodes that jobs have used.
+    names: dict[str, str] = {}
+    # The last line of the command's own output that has matched --progress.
+    output_moved_at: float | None = None
+
+
+class LossesView(View, frozen=True, kw_only=True):
+    """work/losses.py"""
+
+    counts: dict[str, int] = {}
+    last: Fault | None = None
+    last_at: float = 0.0
+    notes: tuple[JobNote, ...] = ()
+
+
+class Incident(Struct, frozen=True):
+    """A fault that can cost work, with when it began and when the head heard of it."""
+
+    fault: Fault
+    began: float
+    noticed: float
 
 
 class BlameView(View, frozen=True, kw_only=True):
@@ -248,6 +314,10 @@ class BlameView(View, frozen=True, kw_only=True):
     healed: float | None = None
     # That fault, if it may explain a failure of the command now.
     cause: Fault | None = None
+    recent: tuple[Incident, ...] = ()
+    attempt_began: float = 0.0
+    # For how long the work has stood still, by the kind of event that stopped it.
+    lost_seconds: dict[str, float] = {}
 
 
 class AttemptView(View, frozen=True, kw_only=True):
@@ -259,7 +329,13 @@ class AttemptView(View, frozen=True, kw_only=True):
     # No other head could carry the run on.
     final: bool = False
     roll: int = 0
+    number: int | None = None
     running: bool = True
+    # It runs, or is being stopped.
+    active: bool = False
+    # The ids of its jobs, and their last step.
+    jobs: frozenset[str] = frozenset()
+    moved_at: float | None = None
     # Another head could take the run over now.
     can_move: bool = True
     # What was said of an attempt in which nothing moves.
@@ -284,6 +360,7 @@ class Views(Struct, kw_only=True):
     faults: FaultsView = FaultsView()
     shutdown: ShutdownView = ShutdownView()
     health: HealthView = HealthView()
+    repair: RepairView = RepairView()
     services: ServicesView = ServicesView()
     ray: RayView = RayView()
     # member/readiness.py: seconds spent in each phase of the first bring-up.
@@ -292,8 +369,13 @@ class Views(Struct, kw_only=True):
     is_head: bool = False
     cluster: ClusterView = ClusterView()
     quarantines: QuarantinesView = QuarantinesView()
+    work: WorkView = WorkView()
+    losses: LossesView = LossesView()
+    # work/drains.py: the nodes that Ray may drain now.
+    may_drain: frozenset[str] = frozenset()
     blame: BlameView = BlameView()
     attempt: AttemptView = AttemptView()
-    # work/unplaceable.py: a wait for resources that cannot end, in words.
+    # work/unplaceable.py: a wait for resources that cannot end, in words; and the GPUs that Ray has.
     unplaceable: str = ""
+    gpus: float = 0.0
     succession: SuccessionView = SuccessionView()

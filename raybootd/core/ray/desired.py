@@ -139,12 +139,24 @@ class Rays:
         may_start = seen.services.set_up >= {"all", "head"} and not ending
         want = Want(kind, _key(leadership), leadership.lead.rank, may_start=may_start)
         if kind == "head":
-            return want._replace(drain=True) if seen.shutdown.drains else want
+            return (
+                want._replace(drain=True, holds_drain=self._holds_drain()) if seen.shutdown.drains else want
+            )
         # A standing cluster opens its old tables again; each `run` has its own.
         claim = seen.election.record.claim
         run = f"run-{claim.run if claim else turn.me.incarnation}"
         return want._replace(
             session="serve" if turn.config.mode == "serve" else run, epoch=leadership.first_epoch
+        )
+
+    def _holds_drain(self) -> bool:
+        """A node that is being stopped gives its drivers half of the grace. In the rest, Train gets its notice."""
+        turn, link, shutdown = self._turn, self._turn.seen.link, self._turn.seen.shutdown
+        if not (link.assignment and link.assignment.hold_drain):
+            return False
+        return not (
+            shutdown.drains
+            and turn.waited_until(shutdown.began + turn.grace(turn.seen.host.killed_after) / 2)
         )
 
     def _unless_unfit(self, want: Want | None) -> Want | None:
@@ -179,9 +191,10 @@ class Rays:
             key, gcs = session.id, (session.address, session.gcs_port)
         else:
             return None
-        return Want(
-            "worker", key, assignment.rank, key, gcs, 0, may_start, assignment.drain or seen.shutdown.drains
-        )
+        want = Want("worker", key, assignment.rank, key, gcs, 0, may_start)
+        if assignment.drain or assignment.retire or seen.shutdown.drains:
+            return want._replace(drain=True, holds_drain=self._holds_drain())
+        return want
 
     # The store
 

@@ -42,6 +42,8 @@ class Want(NamedTuple):
     epoch: int = 0
     may_start: bool = True
     drain: bool = False
+    # It waits with the drain, which would kill a driver here.
+    holds_drain: bool = False
     no_tasks: bool = False
 
 
@@ -307,7 +309,7 @@ class RaySlot:
         if not launch.node_id:
             if launch.kind == "worker":
                 self._step = Step.STOPPING
-        elif self._drain_at is not None and turn.waited_until(self._drain_at):
+        elif self._drain_at is not None and not want.holds_drain and turn.waited_until(self._drain_at):
             self._drain_at = None
             gcs = want.gcs or (turn.seen.host.address, launch.ports["--port"])
             turn.do(

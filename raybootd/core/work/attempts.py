@@ -52,7 +52,7 @@ class ClusterFacts:
     stop_signal: int = 0
     # None while the command runs or has not started; else its status as in `subprocess`.
     exit: int | None = None
-    # The command has exited, but other processes of its group still run.
+    # The command has exited, but other processes of its group, or jobs that it has submitted, may still run.
     group_lives: bool = False
     # The keeper has begun to end the command, since its lease was not renewed.
     lease_expired: bool = False

@@ -13,6 +13,8 @@ from raybootd.core.protocol.messages import Fault, Outcome
 from raybootd.core.protocol.views import AttemptView
 from raybootd.core.turn import Turn
 from raybootd.core.units import BY_OOM_KILLER
+from raybootd.core.work import blame
+from raybootd.core.work.attempt_jobs import AttemptJobs
 from raybootd.core.work.attempts import (
     ClusterFacts,
     Policy,
@@ -22,11 +24,14 @@ from raybootd.core.work.attempts import (
     SignalCommand,
     StartCommand,
 )
-from raybootd.core.work.left_jobs import LeftJobs
 from raybootd.core.work.stall import Stall
 
 LAST_OUTPUT = 1.0
 LOOK_AGAIN = 0.25
+# Blame waits this long for GCS to say what the attempt held.
+LOOK_LIMIT = 5.0
+# A job that has made no step for this long, with too many nodes in quarantine, is taken to wait for them.
+STANDS_STILL = 120.0
 # Hosts that start together come within this of each other. A run that cannot succeed waits for them, to tell them.
 STRAGGLERS = 10.0
 
@@ -38,6 +43,7 @@ class Command:
         supervisor: Supervisor,
         run: Run | None,
         out_of_memory: bool,
+        earlier_jobs: list[str],
         awaited_jobs: list[str],
     ) -> None:
         self._turn, self._supervisor, self._out_of_memory = turn, supervisor, out_of_memory
@@ -62,7 +68,10 @@ class Command:
         self._leased_until = 0.0
         self._output_until: float | None = None
         self._reading_log = False
-        self.jobs, self.stall = LeftJobs(turn, awaited_jobs), Stall(turn)
+        self.jobs, self.stall = AttemptJobs(turn, earlier_jobs, awaited_jobs), Stall(turn)
+        # When the command was seen to have failed, and the fault that was last put to the run as the cause.
+        self._failed_at: float | None = None
+        self._cause: Fault | None = None
 
     def view(self) -> AttemptView:
         run, claim, confirmed = self.run, self.run.claim, self._turn.seen.election.confirmed_claim
@@ -72,7 +81,11 @@ class Command:
             # A claim that no majority has stored yet does not rule another head out.
             final=self.policy.final(run.attempt - (run.phase == "claiming")),
             roll=run.roll,
+            number=run.attempt,
             running=run.phase == "running",
+            active=run.phase in ("running", "stopping", "aborting"),
+            jobs=frozenset(job.id for job in self.jobs.own),
+            moved_at=self._moved_at,
             can_move=self._is_idle and (not self._has_claim or bool(confirmed and confirmed.over)),
             stall=self.stall.fault if run.phase == "running" else None,
         )
@@ -81,8 +94,15 @@ class Command:
         return {
             "run": self.run,
             "command_ran_out_of_memory": self._out_of_memory,
+            "earlier_jobs": self.jobs.earlier,
             "awaited_jobs": self.jobs.awaited,
         }
+
+    @property
+    def _moved_at(self) -> float | None:
+        seen = self._turn.seen
+        steps = (*(job.moved_at for job in self.jobs.own), seen.work.output_moved_at)
+        return max((at for at in steps if at and at > seen.blame.attempt_began), default=None)
 
     @property
     def _has_claim(self) -> bool:
@@ -120,7 +140,10 @@ class Command:
             turn.wake_at(turn.now + LOOK_AGAIN)  # nothing else tells when a beat has been confirmed
         if run.phase == "running":
             self._keep_running()
+            self.jobs.decide()
             self.stall.decide()
+        elif run.phase in ("stopping", "aborting"):
+            self.jobs.pass_signal_on(everyones=run.phase == "stopping")
         elif run.phase in ("waiting", "recording", "done") and self._cleared() and run.outcome:
             self._conclude(run.outcome)
         self.renew_lease()
@@ -136,14 +159,16 @@ class Command:
                 turn.record("attempt", None, f"attempt {attempt} of the command starts on {turn.name}")
                 turn.ask(asks.AttemptBegan())
                 self._out_of_memory, self._output_until = False, None
-                self.jobs, self.stall = LeftJobs(turn, []), Stall(turn)
+                self.jobs = AttemptJobs(turn, [job.id for job in turn.seen.work.jobs], [])
+                self.stall, self._failed_at = Stall(turn), None
             case SignalCommand(number, reason):
                 turn.say(f"signalling the command: {reason}", "warning")
                 if number:
                     turn.do(Signal(COMMAND, number))
+                self.jobs.signal(number or signal.SIGTERM)
             case Retry(reason):
-                if cause := self._earlier_fault():
-                    turn.ask(asks.Strike(cause))
+                if self._cause:
+                    turn.ask(asks.Strike(self._cause))
                 turn.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
                 turn.ask(asks.Interrupted("retry", None, f"the command will run again: {reason}"))
 
@@ -190,8 +215,14 @@ class Command:
         if not (self._reading_log and outcome and outcome.fault):
             return
         fault = replace(self._turn.stamped(outcome.fault), log=read.log, log_tail=read.tail)
-        if self.jobs.failure:
-            fault = replace(fault, text=f"{self.jobs.failure}, with code {outcome.code}")
+        failed = self.jobs.failed
+        if failed:
+            fault = replace(fault, text=f"the submitted job {failed.id} failed, with code {outcome.code}")
+        node, error = blame.own_error(
+            self._turn, [failed] if failed else self.jobs.own, read.exception * (not failed)
+        )
+        if error:
+            fault = replace(fault, node=node, text=f"{fault.text}: {error}")
         if outcome.code == 128 + signal.SIGKILL and self._out_of_memory:
             fault = replace(fault, oom="kernel", text=fault.text + BY_OOM_KILLER)
         self._turn.ask(asks.Conclude(Outcome(outcome.code, str(fault), fault)))
@@ -201,39 +232,80 @@ class Command:
             return self._turn.now
         return max(self._turn.seen.election.confirmed_at, self._adopted_at)
 
+    def _exit(self) -> tuple[int | None, bool]:
+        """The attempt's status once it has one, and whether any of it may still be using its grace."""
+        phase, jobs = self.run.phase, self.jobs
+        child = self._supervisor.children.get(COMMAND)
+        status, lingers = (child.status, child.group_lives) if child else (None, False)
+        self._out_of_memory |= bool(child and child.out_of_memory)
+        if phase == "running" and status == 0:
+            status = jobs.status_after_success()
+        elif phase in ("stopping", "aborting"):
+            if self._supervisor.stage(COMMAND) is Stage.ABSENT or jobs.awaited:
+                status = -signal.SIGTERM  # it was called off before it had been started, or its jobs are
+            if status is not None:
+                lingers |= jobs.may_run(everyones=phase == "stopping")
+            # `ray job submit` dies of the signal, and cannot pass on how its job has ended.
+            if status is not None and status < 0 and (code := jobs.code_after_signal) is not None:
+                status = code
+        return status, lingers
+
+    def _has_looked(self) -> bool:
+        """In a roll call: the record knows what the attempt held when it failed."""
+        turn = self._turn
+        self._failed_at = self._failed_at or turn.now
+        turn.ask(asks.LookAtWork("thorough", self._failed_at))
+        return turn.seen.work.thorough_at >= self._failed_at
+
+    def _is_hopeless(self) -> bool:
+        turn, seen, cluster = self._turn, self._turn.seen, self._turn.seen.cluster
+        # A quarantined node may be repaired, and a job that moves does without it.
+        out = [node for node in cluster.ailing.values() if node.quarantine]
+        may_return = turn.config.repair or any(not node.finding for node in out)
+        if cluster.too_many_out and self.run.phase == "running":
+            may_return = may_return or not turn.waited_until(
+                max(self._moved_at or 0.0, seen.blame.attempt_began, *(node.since for node in out))
+                + STANDS_STILL
+            )
+        # With --on-missing, a host that was given up may yet be replaced.
+        short = (cluster.hopeless or (cluster.too_many_out and not may_return)) and not turn.config.on_missing
+        return bool(short or seen.shutdown.failure) and (
+            cluster.everyone_came or turn.waited_until(turn.me.started + STRAGGLERS)
+        )
+
     def _facts(self) -> ClusterFacts:
         turn, run, seen, cluster = self._turn, self.run, self._turn.seen, self._turn.seen.cluster
-        child = self._supervisor.children.get(COMMAND)
-        stage = self._supervisor.stage(COMMAND)
-        self._out_of_memory |= bool(child and child.out_of_memory)
-        status = child.status if child else None
-        if status == 0 and run.phase == "running" and (self.jobs.awaited or not cluster.stop_signal):
-            self.jobs.decide(self._turn.seen.ray.session)
-            status = self.jobs.status
-            # With no session there are no jobs left either, unless a store keeps them.
-            if not (self._turn.seen.ray.session or self.jobs.awaited or turn.config.store):
-                status = 0
-        elif run.phase in ("stopping", "aborting") and (stage is Stage.ABSENT or self.jobs.awaited):
-            status = -signal.SIGTERM  # it was called off before it had been started, or its jobs are
-        # With --on-missing, a host that was given up may yet be replaced.
-        short = (cluster.hopeless and not turn.config.on_missing) or bool(turn.seen.shutdown.failure)
+        child, (status, lingers) = self._supervisor.children.get(COMMAND), self._exit()
         hung = self.stall.fault if self.stall.timed_out and run.phase in ("running", "aborting") else None
-        standing = seen.quarantines.standing_fault if run.phase == "roll call" else None
+        answered = False
+        if run.phase == "roll call":
+            looked = self._has_looked()
+            in_vain = not seen.ray.session or turn.waited_until((self._failed_at or 0.0) + LOOK_LIMIT)
+            answered = cluster.roll == run.roll and (looked or in_vain)
+            self._cause = blame.cause(turn, self.jobs.own, self._moved_at, looked)
+        else:
+            self._cause = self._earlier_fault() or hung
+        # The last attempt must have left nothing behind.
+        is_clear = (
+            run.phase != "waiting"
+            or run.attempt < 0
+            or (self._is_idle and bool(seen.ray.session) and self.jobs.cleared())
+        )
         return ClusterFacts(
-            ready=cluster.ready,
+            # A node that drains keeps its work, and so still counts for an attempt that runs.
+            ready=cluster.ready + cluster.draining * (run.phase == "running"),
             progress=cluster.progress,
             session=self._session(),
-            head_ready=bool(cluster.own_ready and seen.ray.head_node_id)
-            and (run.phase != "waiting" or stage is Stage.ABSENT),
-            hopeless=short and (cluster.everyone_came or turn.waited_until(turn.me.started + STRAGGLERS)),
+            head_ready=bool(cluster.own_ready and seen.ray.head_node_id) and is_clear,
+            hopeless=self._is_hopeless(),
             stop_signal=cluster.stop_signal,
             exit=status,
-            group_lives=bool(child and child.group_lives),
+            group_lives=lingers,
             lease_expired=bool(child and child.lease_expired),
             confirmed=seen.election.confirmed_claim,
             unconfirmed=turn.now - self._confirmed_at(),
-            roll_answered=run.phase == "roll call" and cluster.roll == run.roll,
-            cause=self._earlier_fault() or hung or (standing and turn.stamped(standing)),
+            roll_answered=answered,
+            cause=self._cause,
             hung=hung,
         )
 

@@ -18,6 +18,7 @@ class Unplaceable:
         # None while Ray is being asked.
         self._read_at: float | None = turn.now + PERIOD
         self._seen = ""
+        self.gpus = 0.0
 
     def view(self) -> str:
         return self._hopeless
@@ -34,6 +35,7 @@ class Unplaceable:
         if self._read_at is not None:
             return
         turn, before, self._seen = self._turn, self._seen, never_met(read.requests, read.nodes)
+        self.gpus = sum(node.resources.get("GPU", 0.0) for node in read.nodes) if read.nodes else self.gpus
         period = max(PERIOD, len(read.nodes) / NODES_A_SECOND)
         self._read_at = turn.now + (period / 2 if self._seen and not before else period)
         if self._seen == before != self._hopeless or (self._hopeless and not self._seen):

@@ -7,7 +7,7 @@ import signal
 import time
 from pathlib import Path
 
-from raybootd.core.work.observed import ObservedJob
+from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.keeper import tree
 from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import names, tables

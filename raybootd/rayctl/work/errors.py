@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from raybootd.core.work.observed import FailureKind
+from raybootd.core.protocol.jobs import FailureKind
 from raybootd.rayctl.work import names
 
 LONGEST = 300

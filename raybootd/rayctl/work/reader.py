@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from raybootd.core.work.observed import Failure, ObservedJob
+from raybootd.core.protocol.effects import Depth
+from raybootd.core.protocol.jobs import Failure, ObservedJob
 from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import names, tables, tasks
 from raybootd.rayctl.work.connection import Connection
@@ -66,14 +67,17 @@ class WorkReader:
         if self._output:
             self._output.feed(output)
 
-    async def read(self, thorough: bool = False) -> tuple[ObservedJob, ...]:
+    async def read(self, depth: Depth = "usual") -> tuple[ObservedJob, ...]:
         """The jobs, oldest first. Raises RayError if anything could not be asked."""
+        thorough = depth != "usual"
         async with self._lock:
             if self._output:
                 await self._output.start()
             if thorough:
                 self._due.clear()
-                if any(job.state == "running" for job in self._jobs) or not self._jobs:
+                if depth == "thorough" and (
+                    any(job.state == "running" for job in self._jobs) or not self._jobs
+                ):
                     await asyncio.sleep(REPORT_PERIOD * 1.2)
             await self._read_tables(thorough)
             self._count_lines()

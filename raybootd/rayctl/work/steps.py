@@ -1,6 +1,6 @@
 """One job's steps, from the best source that it has."""
 
-from raybootd.core.work.observed import StepSource
+from raybootd.core.protocol.jobs import StepSource
 
 
 class Steps:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from raybootd.core.work.observed import JobState
+from raybootd.core.protocol.jobs import JobState
 from raybootd.rayctl.work import errors, names, user
 from raybootd.rayctl.work.connection import Connection
 

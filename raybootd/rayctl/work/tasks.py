@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from raybootd.core.work.observed import Failure
+from raybootd.core.protocol.jobs import Failure
 from raybootd.rayctl.work import errors, names
 from raybootd.rayctl.work.connection import Connection
 from raybootd.rayctl.work.tables import is_set, own_gpus

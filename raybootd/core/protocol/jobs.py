@@ -1,11 +1,13 @@
-"""The jobs as one look at Ray has found them. `rayctl` fills these in, and the record of the work is made of them."""
+"""The jobs: as one look at Ray has found them, which `rayctl` fills in, and as the head's record has them."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
 JobState = Literal["pending", "running", "succeeded", "failed", "stopped", "ended"]
 StepSource = Literal["pattern", "train", "tasks"]
+_COMMAND_SHOWN = 60
 FailureKind = Literal["exception", "crash", "oom", "node"]
 
 
@@ -72,3 +74,49 @@ class ObservedJob(Struct, frozen=True, omit_defaults=True):
     last_failure: Failure | None = None
     # Why a submitted job has failed: the exception that ends its log, or else Ray's words.
     error: str = ""
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+class Job(Struct, frozen=True):
+    """One job in the head's record of the work. Nodes are known by their names, and times by the head's clock."""
+
+    seen: ObservedJob
+    # Empty while it has no driver, or one outside the nodes that run tasks.
+    driver: str
+    holds: dict[str, Holding]
+    # Every node on which it has had its driver or held anything, since its objects may still lie there.
+    has_used: frozenset[str]
+    # Its last step, from the best source that it has had.
+    moved_at: float | None = None
+    source: StepSource | None = None
+
+    @property
+    def id(self) -> str:
+        return self.seen.id
+
+    @property
+    def is_work(self) -> bool:
+        """It runs, waits, or has left detached actors or placement groups."""
+        return self.seen.is_live or bool(self.seen.holds)
+
+    def is_on(self, node: str) -> bool:
+        return node in self.holds or (self.seen.is_live and self.driver == node)
+
+    def __str__(self) -> str:
+        command = " ".join(self.seen.command.split())
+        command = command if len(command) <= _COMMAND_SHOWN else f"{command[: _COMMAND_SHOWN - 3]}..."
+        about = ", ".join(filter(None, (command, self.seen.user and f"by {self.seen.user}")))
+        name = f"job {self.id[:_COMMAND_SHOWN]}" + (f" ({about})" if about else "")
+        detached = [actor for holding in self.seen.holds.values() for actor in holding.detached]
+        if detached and not self.seen.is_live:
+            more = f" and {len(detached) - 3} more" * (len(detached) > 3)
+            return f"the detached actor{'s' * (len(detached) > 1)} {', '.join(detached[:3])[:200]}{more} of {name}"
+        return name
+
+
+def in_words(jobs: Iterable[object], most: int = 3) -> str:
+    names = list(map(str, jobs))
+    return ", ".join(names[:most]) + f" and {len(names) - most} more jobs" * (len(names) > most)

@@ -1,0 +1,96 @@
+"""Running `--repair` on this node while it is quarantined, when the head gives it its turn."""
+
+import enum
+
+from raybootd.core.processes import supervisor as children
+from raybootd.core.protocol.asks import RepairBegins
+from raybootd.core.protocol.effects import LookAgain, Record, Spawn
+from raybootd.core.protocol.views import RepairView, Stage
+from raybootd.core.turn import Turn
+from raybootd.core.units import show_duration
+
+NAME = "repair"
+MOST_TRIES = 3
+LIMIT = 600.0
+STOP_GRACE = 5.0
+# Until the next try, if the finding still stands: after a repair that has failed, and after one that has not.
+RETRY_AFTER_FAILURE = 60.0
+RETRY_AFTER_SUCCESS = 600.0
+# A line that reboots the host may return before that begins, so the node keeps its turn for this long.
+AFTERMATH = 30.0
+LOOK_LIMIT = 15.0
+
+
+class Step(enum.Enum):
+    IDLE = enum.auto()
+    # The checks let go of the GPUs at the end of a look.
+    LOOKING = enum.auto()
+    RUNNING = enum.auto()
+    AFTERMATH = enum.auto()
+
+
+class Repair:
+    def __init__(self, turn: Turn, supervisor: children.Supervisor) -> None:
+        self._turn, self._supervisor = turn, supervisor
+        self._step = Step.IDLE
+        self._look, self._deadline = 0, 0.0
+        # An earlier agent, or this node before a reboot, may just have tried.
+        self._again_at = turn.now + RETRY_AFTER_FAILURE
+        self._wanted = False
+
+    def view(self) -> RepairView:
+        return RepairView(wanted=self._wanted or self._step is not Step.IDLE, runs=self._step is Step.RUNNING)
+
+    def decide(self) -> None:
+        turn, seen, line = self._turn, self._turn.seen, self._turn.config.repair
+        quarantine, stage = seen.health.quarantine, self._supervisor.stage(NAME)
+        if self._step is Step.IDLE and stage is not children.Stage.ABSENT:
+            self._step, self._deadline = Step.RUNNING, turn.now + LIMIT
+        self._wanted = bool(
+            line
+            and quarantine
+            and seen.health.finding
+            and quarantine.repairs < MOST_TRIES
+            and seen.ray.stopped
+            and seen.shutdown.stage is Stage.STAYING
+            and (self._step is Step.LOOKING or not quarantine.repairs or turn.waited_until(self._again_at))
+        )
+        has_turn = seen.link.in_touch and seen.link.assignment and seen.link.assignment.repair
+        if self._step is Step.IDLE and self._wanted and has_turn:
+            self._step, self._look = Step.LOOKING, turn.number()
+            turn.ask(RepairBegins())
+            self._again_at = turn.now + RETRY_AFTER_FAILURE
+            turn.do(LookAgain(self._look, LOOK_LIMIT))
+        elif self._step is Step.LOOKING and seen.health.looked >= self._look:
+            self._step = Step.IDLE
+            if line and quarantine and seen.health.finding:
+                self._step, self._deadline = Step.RUNNING, turn.now + LIMIT
+                turn.say(f"{turn.name}: running --repair, try {quarantine.repairs} of {MOST_TRIES}")
+                env = {"RAYBOOTD_REASON": seen.health.finding.reason, "RAYBOOTD_NODE": turn.name}
+                self._supervisor.start(Spawn(NAME, "helper", children.shell(line), env))
+                turn.wake_at(self._deadline)
+        elif self._step is Step.RUNNING:
+            self._follow(stage)
+        elif self._step is Step.AFTERMATH and turn.waited_until(self._deadline):
+            self._step = Step.IDLE
+
+    def _follow(self, stage: children.Stage) -> None:
+        turn, supervisor = self._turn, self._supervisor
+        if stage is children.Stage.ENDED:
+            fault = supervisor.exit_fault(NAME, NAME, "--repair")
+            self._ended(fault.text + "".join(f": {line}" for line in fault.log_tail[-1:]), fault.code != 0)
+        elif stage is children.Stage.RUNNING and turn.waited_until(self._deadline):
+            self._ended(f"--repair did not end within {show_duration(LIMIT)}", failed=True)
+        elif stage is children.Stage.STOPPING:
+            supervisor.stop(NAME, STOP_GRACE)
+        elif stage is children.Stage.ABSENT:
+            self._step, self._deadline = Step.AFTERMATH, turn.now + AFTERMATH
+            turn.wake_at(self._deadline)
+
+    def _ended(self, text: str, failed: bool) -> None:
+        turn, quarantine = self._turn, self._turn.seen.health.quarantine
+        self._again_at = turn.now + (RETRY_AFTER_FAILURE if failed else RETRY_AFTER_SUCCESS)
+        last = "; that was the last try" * bool(quarantine and quarantine.repairs >= MOST_TRIES)
+        turn.do(Record("repair", turn.name, f"{turn.name}: {text}{last}"))
+        turn.say(f"{turn.name}: {text}{last}", "warning" if failed else "info")
+        self._supervisor.stop(NAME, STOP_GRACE)

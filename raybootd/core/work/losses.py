@@ -1,0 +1,156 @@
+"""Saying which work was lost, and why, as a `lost` event and in `raybootd_work_lost_total`."""
+
+from raybootd.core.protocol.asks import FormerWork, JournalFault, WorkEnded
+from raybootd.core.protocol.effects import Say
+from raybootd.core.protocol.jobs import Job, in_words
+from raybootd.core.protocol.messages import Fault, FormerHead, JobNote
+from raybootd.core.protocol.views import LossesView, Stage
+from raybootd.core.turn import Turn
+
+# A node may be gone from Ray's table before the head has heard why.
+CAUSE_WAIT = 15.0
+# The first members keep a note of this many jobs, so that the next head can say what went with this one.
+MOST_NOTES = 20
+
+
+def _pieces(job: Job, node: str | None = None) -> int:
+    """How many jobs and actors end with that node, or with all of them."""
+    holdings = job.seen.holds.values() if node is None else [job.holds[node]] if node in job.holds else []
+    return (job.seen.is_live and node in (None, job.driver)) + sum(holding.actors for holding in holdings)
+
+
+def _part(job: Job, node: str) -> str:
+    holding = job.holds.get(node)
+    counts = {"actor": holding.actors, "task": holding.tasks, "bundle": holding.bundles} if holding else {}
+    parts = ["its driver"] * (job.seen.is_live and job.driver == node)
+    parts += [f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items() if count]
+    return f"{job} lost {' and '.join(parts) or 'what it held'} on {node}"
+
+
+class Losses:
+    def __init__(self, turn: Turn, counts: dict[str, int]) -> None:
+        self._turn, self._counts = turn, counts
+        self._last: Fault | None = None
+        self._last_at = 0.0
+        # The work, the raylets and the session as they were at the last pass.
+        self._jobs: tuple[Job, ...] = ()
+        self._raylets: dict[str, str] = {}
+        self._session = ""
+        self._leaving_since: dict[str, float] = {}
+        # Work that has gone with a node, or with the session under the name "", and since when it waits for a cause.
+        self._gone: dict[str, tuple[list[Job], float]] = {}
+        # Heads and sessions whose work has been accounted for.
+        self._accounted: set[str] = set()
+        self._former: FormerHead | None = None
+        self._former_at = 0.0
+        self._notes: tuple[JobNote, ...] = ()
+
+    def view(self) -> LossesView:
+        return LossesView(counts=self._counts, last=self._last, last_at=self._last_at, notes=self._notes)
+
+    def kept(self) -> dict[str, object]:
+        return {"lost": self._counts}
+
+    def decide(self) -> None:
+        turn, seen = self._turn, self._turn.seen
+        session, work = seen.ray.session.id if seen.ray.session else "", [j for j in self._jobs if j.is_work]
+        raylets = {name: node.node_id for name, node in seen.cluster.in_ray.items() if node.alive}
+        if self._session and session != self._session and not turn.config.store:
+            self._accounted.add(self._session)
+            if seen.shutdown.stage is not Stage.STAYING and not seen.succession.steps_aside:
+                # Under `run` the last look may be older than the command's own end.
+                others = [job for job in work if turn.config.mode == "serve" or job.seen.by_exec]
+                self.work_ended(WorkEnded(tuple(others), "stop", "the cluster was stopped"))
+            elif work and not seen.succession.steps_aside:
+                self._gone = {"": (work, turn.now)}
+        elif raylets != self._raylets:
+            for name, node_id in self._raylets.items():
+                if raylets.get(name) != node_id and (hit := [job for job in work if job.is_on(name)]):
+                    self._node_gone(name, hit)
+        leaving = (name for name, node in seen.cluster.in_ray.items() if node.leaving)
+        self._leaving_since = {name: self._leaving_since.get(name, turn.now) for name in leaving}
+        self._session, self._raylets = session, raylets
+        # A head that steps aside leaves its notes with the members, for the next head.
+        if seen.work.jobs is not self._jobs and not seen.succession.steps_aside:
+            self._jobs = seen.work.jobs
+            self._notes = tuple(
+                JobNote(str(job), _pieces(job), _pieces(job, turn.name), job.is_on(turn.name))
+                for job in self._jobs
+                if job.is_work
+            )[:MOST_NOTES]
+        self._name_causes()
+        self._account_for_former_head()
+
+    def _node_gone(self, name: str, jobs: list[Job]) -> None:
+        turn = self._turn
+        if name not in self._leaving_since:
+            self._gone[name] = jobs, turn.now
+            return
+        # It has gone early because its tasks and actors had ended, perhaps since the last look.
+        if turn.now < self._leaving_since[name] + turn.config.grace - 1:
+            jobs = [job for job in jobs if job.seen.is_live and job.driver == name and not job.seen.submitted]
+        if jobs and (turn.config.mode == "serve" or not turn.seen.cluster.outcome):
+            text = f"{in_words(_part(job, name) for job in jobs)}: it was stopped"
+            self._say(text, name, "stop", sum(_pieces(job, name) for job in jobs))
+
+    def _name_causes(self) -> None:
+        """A node that has drained goes with no fault, and only once its work has ended."""
+        turn = self._turn
+        for node, (jobs, since) in list(self._gone.items()):
+            if cause := self._cause(node or turn.name, since):
+                what = in_words((_part(job, node) for job in jobs) if node else jobs)
+                count = sum(_pieces(job, node or None) for job in jobs)
+                self._say(f"{what}{'' if node else ' ended'}: {cause.text}", cause.node, "fault", count)
+            if cause or turn.waited_until(since + CAUSE_WAIT):
+                del self._gone[node]
+
+    def _cause(self, node: str, since: float) -> Fault | None:
+        recent = (one for one in self._turn.seen.blame.recent if one.noticed >= since - CAUSE_WAIT)
+        return next(
+            (one.fault for one in recent if one.fault.node == node and one.fault.blame == "cluster"), None
+        )
+
+    def former_work(self, ask: FormerWork) -> None:
+        """A member has brought the notes of the head that it followed before."""
+        former, store = ask.former, self._turn.config.store
+        key = former.head.incarnation if store else former.session
+        if key not in self._accounted and key != (self._turn.me.incarnation if store else self._session):
+            self._accounted.add(key)
+            self._former, self._former_at = former, self._turn.now
+
+    def _account_for_former_head(self) -> None:
+        turn, former = self._turn, self._former
+        if former is None:
+            return
+        name, leadership = former.head.name, turn.seen.election.leadership
+        cause = self._cause(name, self._former_at)
+        went = bool(leadership and leadership.silent_rank == former.head.rank) or name == turn.me.hostname
+        # Each voter says why the last head has gone, with its first or second report.
+        if not (cause or turn.waited_until(self._former_at + 1.0)):
+            return
+        self._former, why = None, cause.text if cause else f"the head has moved from {name}"
+        if not turn.config.store:
+            what, count = (
+                in_words(note.job for note in former.notes),
+                sum(note.pieces for note in former.notes),
+            )
+            self._say(f"{what} ended: {why}", name, "fault" if cause or went else "handover", count)
+        elif went and (hit := [note for note in former.notes if note.uses_head]):
+            what = f"{in_words(note.job for note in hit)} lost what ran on {name}"
+            self._say(f"{what}: {why}", name, "fault", sum(note.pieces_on_head for note in hit))
+
+    def work_ended(self, ask: WorkEnded) -> None:
+        if ask.jobs:
+            self._say(
+                f"{in_words(ask.jobs)} ended: {ask.why}",
+                self._turn.name,
+                ask.cause,
+                sum(map(_pieces, ask.jobs)),
+            )
+
+    def _say(self, text: str, node: str, cause: str, count: int) -> None:
+        turn = self._turn
+        self._counts = self._counts | {cause: self._counts.get(cause, 0) + count}
+        self._last, self._last_at = turn.stamped(Fault(node, "work", text)), turn.now
+        turn.record("lost", node, text)
+        turn.ask(JournalFault(Say(text, "warning", "note", fault=self._last)))

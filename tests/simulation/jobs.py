@@ -1,0 +1,68 @@
+"""Ray's jobs: a driver on one raylet, with an actor on each of some others, that makes steps while it is well."""
+
+from signal import SIGKILL
+
+from raybootd.core.protocol.jobs import Holding, ObservedJob
+
+
+class Job:
+    def __init__(self, driver, raylets, seconds, command=None, submitted=False, code=0):
+        """Without a `command`, a user has started it with `exec`."""
+        self.world, self.driver, self.raylets = driver.world, driver, list(raylets)
+        self.id, self.command, self.submitted = f"job{len(self.world.jobs)}", command, submitted
+        # The GCSs of one session share this.
+        self.session = driver.joined.known
+        self.began, self.stood_since = self.world.now, None
+        self.state, self.code, self.signalled = "running", None, False
+        # A fatal finding has hit it, though its raylets live.
+        self.doomed = False
+        self.world.jobs.append(self)
+        self.world.tell(driver.host.name, f"JOB {self.id} starts")
+        self.world.after(seconds, self.end, "failed" if code else "succeeded", code)
+
+    @property
+    def runs(self):
+        return self.state == "running"
+
+    def is_on(self, raylet):
+        return self.runs and (raylet is self.driver or raylet in self.raylets)
+
+    def holds(self, raylet):
+        """Ray's drain waits for actors, and so for a submitted job's supervisor, but for no other driver."""
+        return self.runs and (raylet in self.raylets or (self.submitted and raylet is self.driver))
+
+    def end(self, state, code=None):
+        if self.runs:
+            self.state, self.code = state, code
+            self.world.tell(self.driver.host.name, f"JOB {self.id} is over: {state}")
+
+    def raylet_gone(self, raylet):
+        if self.is_on(raylet):
+            self.world.invariants.job_hit(self, raylet)
+            if raylet is self.driver:
+                self.end("failed")
+
+    def stand_still(self):
+        self.stood_since = self.stood_since or self.world.now
+
+    def signal(self, number):
+        self.signalled = True
+        if number == SIGKILL:
+            self.end("failed", -number)
+        elif self.world.shape.command_on_term != "ignore":
+            self.world.after(0.3, self.end, "stopped")
+
+    def as_observed(self, gcs):
+        living = [raylet for raylet in self.raylets if self.runs and raylet.node_id in gcs.table]
+        return ObservedJob(
+            self.id,
+            self.state if self.runs or self.submitted else "ended",
+            submitted=self.submitted,
+            exit_code=self.code if self.submitted else None,
+            by_exec=self.command is None,
+            node_id=self.driver.node_id,
+            started=self.began,
+            holds={raylet.node_id: Holding(actors=1) for raylet in living},
+            step_source="tasks",
+            stepped=self.stood_since or (self.world.now if self.runs else None),
+        )
