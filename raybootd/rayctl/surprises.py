@@ -15,6 +15,7 @@ from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
 from raybootd.rayctl import no_node
 from raybootd.rayctl.node_variables import MARK
+from raybootd.rayctl.work import dead_calls, placement, user
 
 _REPLACED = {
     "RAY_REDIS_ADDRESS": "give --head-store to keep Ray's tables",
@@ -35,6 +36,10 @@ _OWN_VARIABLES = (
         f"RAYBOOTD_{name}"
         for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING", "EXCEPTION_FILE")
     ),
+    user.VARIABLE,
+    *dead_calls.VARIABLES,
+    *placement.VARIABLES,
+    *(f"RAYBOOTD_{name}" for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING")),
     no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from raybootd.agent import variables
 from raybootd.agent.context import Context
 from raybootd.core.protocol import events
 from raybootd.core.protocol.messages import Fault
@@ -21,6 +22,7 @@ from raybootd.net import probes
 from raybootd.rayctl import agents, handoff
 from raybootd.rayctl.faults import Faults
 from raybootd.rayctl.rpc import Rpc
+from raybootd.rayctl.work import lost_hosts
 
 POLL_STARTING = 0.02
 POLL = 0.25
@@ -58,6 +60,7 @@ class RayWatch:
     async def _follow(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_examining())
+            tasks.create_task(lost_hosts.announce(self._gcs, lambda: self.progress.logs, self._context.disk))
             watched: set[int] = set()
             while True:
                 self.news.clear()
@@ -67,6 +70,12 @@ class RayWatch:
                         watched.add(pid)
                         tasks.create_task(self._watch_port(name, pid))
                 await self.news.wait()
+
+    def _gcs(self) -> Rpc | None:
+        if not (self.progress.node_id and (endpoints := variables.ray_endpoints(self._context))):
+            return None
+        host, _, port = endpoints[0].rpartition(":")
+        return Rpc(host.strip("[]"), int(port), self._context.keys.ray_token)
 
     async def _read_progress(self) -> None:
         context = self._context
