@@ -48,7 +48,7 @@ async def measure(gcs: Rpc, server: psutil.Process, seconds: float) -> dict[str,
     await asyncio.sleep(seconds / 4)
     rest = (cpu(server) - before) * 4 / seconds
     before, own, estimate = cpu(server), cpu(me), reader._gcs.cost
-    await reader.read(thorough=True)
+    await reader.read("thorough")
     thorough = {
         "a thorough look, GCS, CPU ms": 1000 * (cpu(server) - before - 1.2 * rest),
         "a thorough look, agent, CPU ms": 1000 * (cpu(me) - own),

@@ -95,7 +95,9 @@ class Journal:
     def record(self, record: Record) -> None:
         said = Say(record.message, seconds=record.seconds_ago)
         self._file.put(
-            self._json_line(said, kind="event", event=record.kind, about=record.node, user=record.user)
+            self._json_line(
+                said, kind="event", event=record.kind, about=record.node, user=record.user, job=record.job
+            )
         )
 
     def say(self, message: str, level: Level = "info") -> None:

@@ -1,11 +1,13 @@
 """The commands and their flags."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from raybootd import __version__
+from raybootd.cli import help
 from raybootd.config import values
 from raybootd.config.load import Flags, suggestion
 from raybootd.config.settings import OPTIONS, Settings, flag
@@ -94,7 +96,12 @@ def _log_dir(parser: argparse.ArgumentParser) -> None:
 
 
 def _events(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--html", metavar="FILE", help="Draw it as one page, with a lane for each node.")
+    parser.add_argument(
+        "--html", metavar="FILE", help="Draw it as one page, with each host's and job's outages."
+    )
+    parser.add_argument(
+        "--since", metavar="T", type=typed(parse_duration), help="Only the last T, such as 12h."
+    )
 
 
 def _burn_in(parser: argparse.ArgumentParser) -> None:
@@ -125,6 +132,10 @@ def _force(parser: argparse.ArgumentParser) -> None:
 
 def _secret(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
+
+
+def _shell(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", metavar="SHELL", type=typed(help.shell), help="bash, zsh or fish.")
 
 
 def _install(parser: argparse.ArgumentParser) -> None:
@@ -290,6 +301,12 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     "each": ("jobs.each", "Run CMD as one Ray job on every host.", "[-- CMD...]", [_each, _finding]),
     "gang": ("jobs.gang", "Run an elastic group of commands.", "[-- CMD...]", [_gang, _finding]),
     "secret": ("show_config.new_secret", "Write a new secret to FILE.", "", [_secret]),
+    "completion": (
+        "help.completion",
+        'Print the code for completion: eval "$(raybootd completion bash)".',
+        "",
+        [_shell],
+    ),
 }
 
 
@@ -304,18 +321,24 @@ def parse(argv: list[str]) -> tuple[str, Arguments]:
     top = Parser(
         prog="raybootd",
         description="Turn a set of machines into a Ray cluster, and keep it one.",
+        usage="raybootd COMMAND [options]",
+        epilog=help.listing({name: row[1] for name, row in COMMANDS.items()}),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     top.add_argument("--version", action="version", version=f"raybootd {__version__}")
-    commands = top.add_subparsers(dest="name", metavar="COMMAND", title="commands")
+    commands = top.add_subparsers(dest="name", metavar="COMMAND", prog="raybootd", help=argparse.SUPPRESS)
+    completing = "_ARGCOMPLETE" in os.environ
     known: list[str] = []
     for name, (_, text, tail, groups) in COMMANDS.items():
         parser = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        if words[:1] == [name]:
+        if completing or words[:1] == [name]:
             for add in groups:
                 add(parser)
             known = list(parser._option_string_actions)
             parser.usage = f"raybootd {name} [options] {tail}" if tail else None
+    if completing:
+        help.complete(top)
     args, unknown = top.parse_known_args(_attach_values(words), Arguments())
     if args.name is None and not unknown:
         top.print_help()

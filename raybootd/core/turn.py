@@ -76,9 +76,15 @@ class Turn:
         self.do(Say(message, level))
 
     def record(
-        self, kind: str, node: str | None, message: str, seconds_ago: float | None = None, user: str = ""
+        self,
+        kind: str,
+        node: str | None,
+        message: str,
+        seconds_ago: float | None = None,
+        user: str = "",
+        job: str = "",
     ) -> None:
-        self.do(record := Record(kind, node, message, seconds_ago, user))
+        self.do(record := Record(kind, node, message, seconds_ago, user, job))
         if self.config.on_event:
             self.do(CallHook(record))
 

@@ -40,6 +40,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     event: str = ""
     about: str | None = None
     user: str = ""
+    # The job that it concerns, if it is about one.
+    job: str = ""
 
 
 def entries(data: bytes) -> Iterator[Entry]:

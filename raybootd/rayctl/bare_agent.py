@@ -9,11 +9,11 @@ import sys
 
 from ray._private import services
 
-from raybootd.rayctl.work import placement
+from raybootd.rayctl.work import supervisors
 
 if __name__ == "__main__":
     del sys.argv[0]
     node_id = next(word.partition("=")[2] for word in sys.argv if word.startswith("--node-id="))
     services.find_node_ids = lambda: {node_id}
-    placement.install_for_jobs(node_id)
+    supervisors.install(node_id)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -39,7 +39,6 @@ _OWN_VARIABLES = (
     user.VARIABLE,
     *dead_calls.VARIABLES,
     *placement.VARIABLES,
-    *(f"RAYBOOTD_{name}" for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING")),
     no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )

@@ -81,7 +81,7 @@ class TestAStandingCluster:
         assert state_of(net, 1) == before
         until(
             lambda: (
-                "stays quarantined: GPU 1 needs a reset"
+                "stays quarantined: GPU 1 fell off the bus"
                 in net[2].raybootd("undrain", "node1", check=False).stderr
             )
         )

@@ -6,7 +6,7 @@ import time
 import msgspec
 import pytest
 
-from raybootd.core.work.observed import ObservedJob
+from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.rayctl.work import user
 from tests.conftest import need_store, open_net
 from tests.hosts import JOBS, RAYBOOTD, until

@@ -87,7 +87,9 @@ STORIES = {
         Shape(mode="run"), [(4.0, "freeze_agent", 1, 8.0), (4.0, "freeze_agent", 2, 8.0)]
     ),
     "one lost probe is no silence": Story(Shape(nodes=2, voters=1, minimum=2), [(4.0, "isolate", 1, 3.0)]),
-    "one failure quarantines no host": Story(Shape(mode="run", retries=1), [(4.0, "kill_raylet", 2, 0)]),
+    "one failure quarantines no host": Story(
+        Shape(mode="run", minimum=2, retries=1), [(4.0, "kill_raylet", 2, 0)]
+    ),
     "an agent that is replaced late in a run does not give up": Story(
         Shape(mode="run", command_seconds=40.0), [(30.0, "kill_agent", 1, 0)]
     ),

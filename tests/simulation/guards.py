@@ -219,7 +219,7 @@ GUARDS = [
         "if job.is_work and job.id not in self._ended]",
         "if False]",
     ),
-    Guard("lost work is said", 18, "core/work/losses.py", 'turn.record("lost", node, text)', "pass"),
+    Guard("lost work is said", 18, "core/work/losses.py", 'turn.record("lost", ', 'turn.record("fault", '),
     Guard(
         "no answer from GCS is not no jobs",
         19,

@@ -14,7 +14,7 @@ import grpc
 import psutil
 import pytest
 
-from raybootd.core.work.observed import Holding, ObservedJob
+from raybootd.core.protocol.jobs import Holding, ObservedJob
 from raybootd.rayctl import internals
 from raybootd.rayctl.environment import STORE_SINCE, ray_version
 from raybootd.rayctl.rpc import RayError, Rpc
@@ -149,15 +149,15 @@ async def test_neither_polling_nor_a_busy_job_hides_a_step_or_passes_for_one(gcs
     gcs.finish(ONE, "Mine.step", 3)
     gcs.finish(TWO, "Mine.step", 500)
     gcs.finish(ONE, "RayTrainWorker.poll_status", 500)
-    quiet, busy = await gcs.reader.read(thorough=True)
+    quiet, busy = await gcs.reader.read("thorough")
     assert (quiet.steps, quiet.stepped, busy.stepped) == (3, 3.0, 503.0)
     gcs.finish(ONE, "RayTrainWorker.poll_status", 5)
-    assert [(job.steps, job.stepped) for job in await gcs.reader.read(thorough=True)] == [
+    assert [(job.steps, job.stepped) for job in await gcs.reader.read("thorough")] == [
         (3, 3),
         (busy.steps, 503),
     ]
     gcs.finish(ONE, "Mine.step", 2)
-    assert [job.steps for job in await gcs.reader.read(thorough=True)] == [5, busy.steps]
+    assert [job.steps for job in await gcs.reader.read("thorough")] == [5, busy.steps]
 
 
 async def test_a_costly_table_is_read_rarely_unless_the_look_is_thorough(gcs):
@@ -167,19 +167,19 @@ async def test_a_costly_table_is_read_rarely_unless_the_look_is_thorough(gcs):
     gcs.finish(ONE, "Mine.step")
     (second,) = await gcs.reader.read()
     assert (second.steps, second.known_until) == (0, first.known_until)
-    assert (await gcs.reader.read(thorough=True))[0].steps == 1
+    assert (await gcs.reader.read("thorough"))[0].steps == 1
 
 
 async def test_rays_own_drivers_and_helpers_are_no_work_but_what_serve_deploys_is(gcs):
     gcs.drive(ONE, is_dead=True)
     gcs.drive(TWO, config={"ray_namespace": "_ray_internal_dashboard"})
     gcs.act(ONE, "_StatsActor", "ray.data._internal.stats", is_detached=True)
-    assert [(job.id, job.holds) for job in await gcs.reader.read(thorough=True)] == [("01000000", {})]
+    assert [(job.id, job.holds) for job in await gcs.reader.read("thorough")] == [("01000000", {})]
     gcs.act(ONE, "_StatsActor", is_detached=True)
     gcs.act(TWO, "ServeReplica:a:b", "ray.serve", is_detached=True, name="b", required_resources={"GPU": 2})
     gcs.act(TWO, "ServeController", "ray.serve", is_detached=True)
     gcs.act(TWO, "ProxyActor", "ray.serve", is_detached=True)
-    mine, served = await gcs.reader.read(thorough=True)
+    mine, served = await gcs.reader.read("thorough")
     assert mine.holds == {NODE.hex(): Holding(actors=1, detached=("_StatsActor",))}
     assert (served.command, served.holds) == ("Ray Serve", {NODE.hex(): Holding(2, 1, detached=("b",))})
 
@@ -187,19 +187,19 @@ async def test_rays_own_drivers_and_helpers_are_no_work_but_what_serve_deploys_i
 async def test_a_job_that_has_lost_its_supervisor_has_failed_whatever_ray_still_says(gcs):
     gcs.submit("a", "RUNNING")
     gcs.act(ONE, "JobSupervisor", is_detached=True, name=names.SUPERVISOR_NAME + "a", pid=12)
-    (job,) = await gcs.reader.read(thorough=True)
+    (job,) = await gcs.reader.read("thorough")
     assert (job.state, job.node_id, job.pid, job.holds) == ("running", NODE.hex(), 12, {})
     gcs.actors.clear()
-    (job,) = await gcs.reader.read(thorough=True)
+    (job,) = await gcs.reader.read("thorough")
     assert (job.state, job.exit_code, job.error) == ("failed", None, "the job's supervisor has died")
 
 
 async def test_an_id_that_is_used_again_is_a_new_job(gcs):
     gcs.submit("a", "FAILED", start_time=1000, end_time=2000)
-    await gcs.reader.read(thorough=True)
+    await gcs.reader.read("thorough")
     gcs.submit("a", "PENDING", start_time=3000)
     gcs.act(ONE, "JobSupervisor", is_detached=True, name=names.SUPERVISOR_NAME + "a")
-    (job,) = await gcs.reader.read(thorough=True)
+    (job,) = await gcs.reader.read("thorough")
     assert (job.state, job.started, job.ended) == ("pending", 3.0, None)
 
 

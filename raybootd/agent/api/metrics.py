@@ -97,7 +97,7 @@ class Metrics(Collector):
     def _jobs(self, census: Census) -> Iterator[Metric]:
         yield _gauge("cluster_gpus", "GPUs that Ray has.", census.gpus)
         yield _counters("lost_seconds", "Time for which the work stood still.", "cause", census.lost_seconds)
-        labels = ["job_id", "user"]
+        labels = ["job", "user"]
         gpus = GaugeMetricFamily("raybootd_job_gpus", "GPUs that a job holds.", labels=labels)
         steps = CounterMetricFamily("raybootd_job_steps", "Steps that a job has made.", labels=labels)
         still = GaugeMetricFamily(

@@ -57,6 +57,8 @@ class Record(Effect, frozen=True):
     # If it interrupts the cluster's work: for how long that has been so already.
     seconds_ago: float | None = None
     user: str = ""
+    # The id of the job that it concerns, if it is about one.
+    job: str = ""
 
 
 class ShowProgress(Effect, frozen=True):

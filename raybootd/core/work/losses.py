@@ -1,5 +1,7 @@
 """Saying which work was lost, and why, as a `lost` event and in `raybootd_work_lost_total`."""
 
+from collections.abc import Sequence
+
 from raybootd.core.protocol.asks import FormerWork, JournalFault, WorkEnded
 from raybootd.core.protocol.effects import Say
 from raybootd.core.protocol.jobs import Job, in_words
@@ -91,7 +93,7 @@ class Losses:
             jobs = [job for job in jobs if job.seen.is_live and job.driver == name and not job.seen.submitted]
         if jobs and (turn.config.mode == "serve" or not turn.seen.cluster.outcome):
             text = f"{in_words(_part(job, name) for job in jobs)}: it was stopped"
-            self._say(text, name, "stop", sum(_pieces(job, name) for job in jobs))
+            self._say(text, name, "stop", sum(_pieces(job, name) for job in jobs), jobs)
 
     def _name_causes(self) -> None:
         """A node that has drained goes with no fault, and only once its work has ended."""
@@ -100,7 +102,7 @@ class Losses:
             if cause := self._cause(node or turn.name, since):
                 what = in_words((_part(job, node) for job in jobs) if node else jobs)
                 count = sum(_pieces(job, node or None) for job in jobs)
-                self._say(f"{what}{'' if node else ' ended'}: {cause.text}", cause.node, "fault", count)
+                self._say(f"{what}{'' if node else ' ended'}: {cause.text}", cause.node, "fault", count, jobs)
             if cause or turn.waited_until(since + CAUSE_WAIT):
                 del self._gone[node]
 
@@ -146,11 +148,12 @@ class Losses:
                 self._turn.name,
                 ask.cause,
                 sum(map(_pieces, ask.jobs)),
+                ask.jobs,
             )
 
-    def _say(self, text: str, node: str, cause: str, count: int) -> None:
+    def _say(self, text: str, node: str, cause: str, count: int, jobs: Sequence[Job] = ()) -> None:
         turn = self._turn
         self._counts = self._counts | {cause: self._counts.get(cause, 0) + count}
         self._last, self._last_at = turn.stamped(Fault(node, "work", text)), turn.now
-        turn.record("lost", node, text)
+        turn.record("lost", node, text, job=jobs[0].id if len(jobs) == 1 else "")
         turn.ask(JournalFault(Say(text, "warning", "note", fault=self._last)))
