@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from raybootd import access
-from raybootd.cli import events_page, journal_files
+from raybootd.cli import events_page, journal_files, outages
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import table
 from raybootd.config.settings import Settings
@@ -22,12 +23,16 @@ from raybootd.host.journals import Entry
 
 def events(args: Arguments) -> int:
     entries, until = _entries(args)
-    spans = history.spans(entries, until)
+    since = time.time() - args.since if args.since is not None else -math.inf
+    # What began earlier counts from then.
+    spans = [s._replace(start=max(s.start, since)) for s in history.spans(entries, until) if s.end > since]
+    troubles = [outage for outage in outages.find(entries, until) if outage.end >= since]
+    entries = [entry for entry in entries if entry.time >= since and entry.event != history.WELL]
     seconds = history.totals(spans)
     summary = replace(history.event(until, "summary", None, _in_words(seconds)), seconds=seconds)
     if args.html:
         try:
-            Path(args.html).write_text(events_page.render(entries, spans, summary), "utf-8")
+            Path(args.html).write_text(events_page.render(entries, spans, troubles, summary), "utf-8")
         except OSError as error:
             raise UsageError(f"cannot write {args.html}: {error.strerror}") from None
     if args.json:

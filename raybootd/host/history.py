@@ -2,14 +2,15 @@
 
 import bisect
 import datetime
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from raybootd.host import journals
+from raybootd.host import journals, order
 from raybootd.host.journals import Entry
 
 Activity = Literal["forming", "working", "recovering", "stalled"]
@@ -18,6 +19,8 @@ ACTIVITIES: tuple[Activity, ...] = ("forming", "working", "recovering", "stalled
 MOST_ENTRIES = 20_000
 # Two nodes that write down the same words within this many seconds mean the same thing.
 SAME_WITHIN = 120.0
+# A node's own word that it is ready again. It ends an outage, and is not listed among the events.
+WELL = "well"
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +46,8 @@ class Span(NamedTuple):
     activity: Activity
     start: float
     end: float
+    # The event with which it began.
+    cause: str
 
 
 def event(time: float, kind: str, node: str | None, message: str, user: str = "") -> Event:
@@ -62,19 +67,33 @@ def _words(entry: Entry) -> str:
     return str(entry.fault) if entry.fault and entry.kind != "outcome" else entry.message
 
 
-def matters(entry: Entry) -> bool:
-    return bool(entry.event) or entry.kind in ("fault", "verdict", "outcome")
+def _as_told(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Those that belong to the history."""
+    for entry in entries:
+        if entry.event or entry.kind in ("fault", "verdict", "outcome"):
+            yield entry
+        elif entry.kind == "whole":
+            yield replace(entry, event=WELL, about=entry.node)
 
 
 def of_node(state: Path) -> list[Entry]:
     """From each life of the node whose state folder that is, without the ends of logs that faults carry."""
-    found = [
-        replace(entry, fault=entry.fault and replace(entry.fault, log_tail=()))
-        for file in state.glob(f"logs/*/{journals.PATTERN}")
-        for entry in journals.entries(file.read_bytes())
-        if matters(entry)
-    ]
-    return sorted(found, key=lambda entry: entry.time)[-MOST_ENTRIES:]
+    logs = state / "logs"
+    lives = [life for life in journals.find(logs, "*") if life.is_dir()]
+    found: list[Entry] = []
+    next_began = math.inf
+    for life in reversed(order.as_first_seen(lives, journals.order_file(logs / "any"))):
+        files = (*journals.rotated(life), *journals.find(life, journals.FILE))
+        if not (written := [entry for file in files for entry in journals.entries(file.read_bytes())]):
+            continue
+        # Readers go by time. So a life whose clock was ahead is moved back, to before the one that followed it.
+        ahead = written[-1].time - next_began + 1 if written[0].time > next_began else 0.0
+        next_began = written[0].time - ahead
+        found[:0] = (
+            replace(entry, time=entry.time - ahead, fault=entry.fault and replace(entry.fault, log_tail=()))
+            for entry in _as_told(written)
+        )
+    return found[-MOST_ENTRIES:]
 
 
 def merge(entries: Iterable[Entry]) -> list[Entry]:
@@ -82,7 +101,7 @@ def merge(entries: Iterable[Entry]) -> list[Entry]:
     kept: list[Entry] = []
     said: dict[str, list[float]] = {}
     # The heads' records come first.
-    for entry in sorted(set(filter(matters, entries)), key=lambda entry: (not entry.event, entry.time)):
+    for entry in sorted(dict.fromkeys(_as_told(entries)), key=lambda entry: (not entry.event, entry.time)):
         is_end = entry.event in ("outcome", "leave") or entry.kind == "outcome"
         keys = [f"end of {entry.about if entry.event else entry.node}"] if is_end else [_words(entry)]
         keys += ["end of None"] * (is_end and not entry.event)
@@ -96,20 +115,26 @@ def _is_near(times: list[float], time: float) -> bool:
     return bisect.bisect_left(times, time - SAME_WITHIN) < bisect.bisect_right(times, time + SAME_WITHIN)
 
 
+def interrupts(entry: Entry) -> bool:
+    return bool(entry.event) and entry.seconds is not None
+
+
+def began(entry: Entry) -> float:
+    return entry.time - (entry.seconds or 0.0)
+
+
 def spans(entries: list[Entry], until: float) -> list[Span]:
     """A fault counts from when it began, and not from when it was noticed. Time between two runs is left out."""
     changes = [
-        (entry.time - (entry.seconds or 0.0), entry.event)
+        (began(entry), entry.event, entry.message)
         for entry in entries
-        if entry.event and (entry.seconds is not None or entry.event in ("working", "outcome"))
+        if interrupts(entry) or entry.event in ("working", "outcome")
     ]
     found: list[Span] = []
     activity: Activity | None = None
-    since = 0.0
-    for time, kind in [*sorted(changes, key=lambda change: change[0]), (until, "outcome")]:
-        if activity and time > since:
-            found.append(Span(activity, since, time))
-        since = time
+    since, cause = 0.0, ""
+    for time, kind, message in [*sorted(changes, key=lambda change: change[0]), (until, "outcome", "")]:
+        before = activity
         if kind == "outcome":
             activity = None
         elif kind in ("working", "stall"):
@@ -118,6 +143,10 @@ def spans(entries: list[Entry], until: float) -> list[Span]:
             activity = "forming" if activity or kind == "head" else None
         else:
             activity = "recovering"
+        if activity != before:
+            if before and time > since:
+                found.append(Span(before, since, time, cause))
+            since, cause = time, message
     return found
 
 

@@ -1,0 +1,120 @@
+"""When each host and each job was out of work, and why, worked out from the events."""
+
+import re
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from raybootd.host import history
+from raybootd.host.journals import Entry
+
+# Beside the cluster's own `recovering` and `stalled`.
+KINDS = ("down", "quarantined", "drained", "stopped", "slow", "lost")
+THE_COMMAND = "the command"
+# A node's word that it is well, if it comes this long after the node was back, is about something else.
+COMING_BACK = 120.0
+
+
+class Outage(Struct):
+    of: Literal["host", "job"]
+    name: str
+    kind: str
+    cause: str
+    start: float
+    # If it is not over, where the history ends.
+    end: float
+    over: bool = False
+
+
+def find(entries: list[Entry], until: float) -> list[Outage]:
+    return sorted([*_of_hosts(entries, until), *_of_jobs(entries, until)], key=lambda outage: outage.start)
+
+
+def _of_hosts(entries: list[Entry], until: float) -> list[Outage]:
+    found: list[Outage] = []
+    # Those that the node has not yet said to be over, by node and kind.
+    current: dict[str, dict[str, Outage]] = {}
+    for entry in entries:
+        if entry.event == "outcome":
+            for outages in current.values():
+                _end(outages, entry.time, *outages)
+            continue
+        if not (node := history.as_event(entry).node):
+            continue
+        outages, order = current.setdefault(node, {}), _order(entry)
+        if kind := _takes_out(entry):
+            if kind in outages and outages[kind].over:
+                del outages[kind]
+            if kind in ("quarantined", "drained"):
+                _end(outages, entry.time, "down", "stopped")
+            # What befalls a node that is out already is no new outage.
+            if kind not in outages and (kind in ("quarantined", "drained") or not _is_out(outages)):
+                cause = history.as_event(entry).message.removeprefix(f"{node}: ")
+                outages[kind] = Outage("host", node, kind, cause, history.began(entry), until)
+                found.append(outages[kind])
+        elif entry.event == history.WELL:
+            _end(outages, entry.time, "down", "stopped", "quarantined")
+        elif entry.event == "return":
+            _end(outages, entry.time, "quarantined")
+        elif order == "undrain":
+            _end(outages, entry.time, "drained")
+        elif entry.event in ("join", "restart", "head"):
+            # It is on its way back. This stands if its own journal cannot be had.
+            for kind in outages.keys() & {"down", "stopped"}:
+                if not outages[kind].over:
+                    outages[kind].end, outages[kind].over = entry.time, True
+    return found
+
+
+def _is_out(outages: dict[str, Outage]) -> bool:
+    return any(not outage.over for outage in outages.values())
+
+
+def _end(outages: dict[str, Outage], time: float, *kinds: str) -> None:
+    for kind in kinds:
+        outage = outages.pop(kind, None)
+        if outage and (not outage.over or time - outage.end < COMING_BACK):
+            outage.end, outage.over = max(time, outage.start), True
+
+
+def _order(entry: Entry) -> str:
+    """Journals have the operator's command only within the message."""
+    said = re.search(r"`raybootd ([\w-]+)", entry.message) if entry.event == "command" else None
+    return said[1] if said else ""
+
+
+def _takes_out(entry: Entry) -> str:
+    if entry.event == "quarantine":
+        return "quarantined"
+    if _order(entry) in ("drain", "remove"):
+        return "drained"
+    if entry.event == "leave" or (entry.kind == "outcome" and not entry.fault):
+        return "stopped"
+    if entry.event:
+        return "down" if entry.event == "fault" and history.interrupts(entry) else ""
+    return "down" if entry.fault and not entry.fault.minor and entry.fault.blame == "cluster" else ""
+
+
+def _of_jobs(entries: list[Entry], until: float) -> Iterator[Outage]:
+    attempts = [entry.time for entry in entries if entry.event == "attempt"]
+    if attempts:
+        # The command of a `run` stands still whenever its cluster does.
+        for span in history.spans(entries, until):
+            if span.activity in ("recovering", "stalled") and span.end > attempts[0]:
+                yield Outage(
+                    "job", THE_COMMAND, span.activity, span.cause, span.start, span.end, span.end < until
+                )
+    stalled: dict[str, Outage] = {}
+    for entry in entries:
+        job = entry.job
+        if entry.event in ("working", "outcome", "lost"):
+            _end(stalled, history.began(entry), *([job] if job or entry.event == "lost" else stalled))
+        if entry.event in ("lost", "slow"):
+            name = job or (THE_COMMAND if attempts else "work on the cluster")
+            yield Outage("job", name, entry.event, entry.message, history.began(entry), entry.time, True)
+        elif entry.event == "stall" and (job or not attempts):
+            _end(stalled, history.began(entry), job)
+            name = job or "work on the cluster"
+            stalled[job] = Outage("job", name, "stalled", entry.message, history.began(entry), until)
+            yield stalled[job]
