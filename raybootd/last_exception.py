@@ -16,15 +16,14 @@ def install() -> None:
 
 
 def _write(file: str) -> None:
-    """Ray's and Train's errors wrap a worker's traceback, whose last line says the most."""
     if (error := getattr(sys, "last_value", None)) is None:
         return
     import contextlib
 
+    # Ray's errors hold the worker's own as `cause`. Train's hold its traceback as text, whose last line says the most.
+    while isinstance(cause := vars(error).get("cause"), BaseException) and cause is not error:
+        error = cause
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if "Traceback" in str(error) or hasattr(error, "traceback_str"):
-        text = lines[-1]
-    else:
-        text = ": ".join([type(error).__name__, *lines[:1]])
+    text = lines[-1] if "Traceback" in str(error) else ": ".join([type(error).__name__, *lines[:1]])
     with contextlib.suppress(OSError), open(file, "w", encoding="utf-8", errors="replace") as stream:  # noqa: PTH123
         stream.write(text[:MOST_CHARACTERS])

@@ -47,6 +47,7 @@ def compatibility(plan: Plan) -> Compatibility:
         retries,
         silence,
         s.tls,
+        os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor",
     )
 
 

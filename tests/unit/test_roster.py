@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from raybootd.core.cluster import probing, summary
+from raybootd.core.cluster import admission, probing, summary
 from raybootd.core.cluster.member import Limits, Noted, Unregister
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.cluster.seats import STARTS_AT_ONCE
@@ -178,3 +178,15 @@ def test_a_host_that_reboots_while_the_voters_change_leaves_no_node_that_never_w
     member, _ = roster.report(report(1, listed_as="gpu01", voters=names))
     assert [row.name for row in summary.statuses(roster)] == ["gpu00", "gpu01"]
     assert roster.unclaimed == {"from before": member}
+
+
+def test_another_patch_of_python_is_refused_only_if_ray_would_refuse_it():
+    def refusal(python, lenient):
+        theirs = replace(TERMS, python=python, any_python_patch=lenient)
+        return admission.mismatch(cluster(1), report(1, compatibility=theirs))
+
+    assert [bool(refusal(*case)) for case in (("3.11.9", False), ("3.11.9", True), ("3.12.7", True))] == [
+        True,
+        False,
+        True,
+    ]

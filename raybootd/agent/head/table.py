@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 
+from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.hostlist import join_port
 from raybootd.core.protocol.effects import ReadDemand, ResumeJobs, SyncTable
 from raybootd.core.protocol.events import DemandRead, Noticed, TableSynced
 from raybootd.core.protocol.messages import Fault
-from raybootd.host.addresses import LOOPBACK
 from raybootd.rayctl import jobs_api
 from raybootd.rayctl.rpc import NoSuchMethod, RayError, Rpc
 
@@ -66,13 +66,9 @@ class Table:
         except RayError:
             return DemandRead([], [])  # the table's calls report a GCS that fails
 
-    def _dashboard(self, port: int) -> str:
-        context = self._context
-        return join_port(LOOPBACK if context.plan.settings.tls else context.snapshot.report.address, port)
-
     async def _resume_jobs(self, effect: ResumeJobs) -> None:
         context = self._context
-        dashboard = self._dashboard(effect.dashboard_port)
+        dashboard = join_port(variables.own_dashboard(context), effect.dashboard_port)
         agent = join_port(context.snapshot.report.address, effect.agent_port)
         for _ in range(RESUME_TRIES):
             if not context.snapshot.is_head or await jobs_api.resume_watch(

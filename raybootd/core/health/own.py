@@ -40,6 +40,8 @@ class Health:
         self.counts: Counter[tuple[str, str]] = Counter()
         # Since when every check has passed, while this node is out.
         self._well_since: float | None = None
+        # The quarantine is from an earlier life of this node, and no check has confirmed it yet.
+        self._is_restored = False
         self._looked = 0
         # Requests to end the quarantine, by the look that each waits for.
         self._undrains: dict[int, int] = {}
@@ -137,7 +139,8 @@ class Health:
     def _go_out(self, order: Quarantine) -> None:
         turn = self._turn
         self._earlier = (*(at for at in self._earlier if 0 <= turn.wall - at < RELAPSE_WINDOW), turn.wall)
-        self._quarantine, self._well_since = replace(order, times=self._earlier), None
+        self._quarantine = replace(order, times=self._earlier)
+        self._well_since, self._is_restored = None, False
         if len(self._earlier) > len(PROBATION):
             reason = f"{order.reason}; that makes {len(self._earlier)} times in a day, so it needs a person"
             self._quarantine = replace(self._quarantine, reason=reason)
@@ -149,6 +152,7 @@ class Health:
         self._earlier = self._earlier or earlier
         if quarantine:
             self._view = replace(self._view, quarantine=quarantine)
+            self._is_restored = True
             # The time that it was down counts, so that a host that has been mended does not hold up the next run.
             self._well_since = self._turn.now - PROBATION[0]
 
@@ -158,9 +162,9 @@ class Health:
             return
         unknown = any(one.unknown for findings in self._standing.values() for one in findings)
         if self._faulty_since or unknown or seen.repair.runs:
-            if self._well_since is not None and self._well_since < turn.me.started:
+            if self._is_restored:
                 turn.note(Fault(turn.name, quarantine.kind, quarantine.reason), "it is still quarantined")
-            self._well_since = None
+            self._well_since, self._is_restored = None, False
             return
         self._well_since = self._well_since or turn.now
         times = max(1, len(quarantine.times))
