@@ -42,7 +42,8 @@ class Facts(Struct, frozen=True):
 
 def traits(plan: Plan, address: str, gpus: Gpus) -> dict[str, str]:
     terms, visible = environment.compatibility(plan), gpus.visible(os.environ)
-    found = {"Ray {}": terms.ray, "Python {}": terms.python, "raybootd {}": __version__}
+    python = terms.python.rpartition(".")[0] if terms.any_python_patch else terms.python
+    found = {"Ray {}": terms.ray, "Python {}": python, "raybootd {}": __version__}
     if interface := psutil.net_if_stats().get(addresses.own().get(address, "")):
         found["MTU {}"] = str(interface.mtu)
     found["{} GPUs"] = str(len(visible))
