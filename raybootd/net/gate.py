@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import cast
 
 from raybootd.net import probes, strangers, tunnel
+from raybootd.net.signing import SIGNATURE
 
 # Accepting is cheap, and must outrun a flood: in the kernel's queue a member cannot be told from a stranger.
 ACCEPTS_A_TURN = 512
@@ -64,15 +65,16 @@ class Door:
                 if self._gate and first.startswith(_TLS_HANDSHAKE):
                     handed_on = await self._in_tls(stranger, self._gate, self._gate.is_named_in(first))
                 elif first:
-                    handed_on = await self._in_the_clear(stranger)
+                    handed_on = await self._in_the_clear(stranger, first)
         finally:
             if not handed_on:
                 stranger.leave()
                 with contextlib.suppress(OSError):
                     sock.close()
 
-    async def _in_the_clear(self, stranger: strangers.Stranger) -> bool:
-        if not await stranger.turn():
+    async def _in_the_clear(self, stranger: strangers.Stranger, first: bytes) -> bool:
+        kind = "signed" if SIGNATURE.encode() in first else "scrape" if first.startswith(b"GET ") else "other"
+        if not await stranger.turn(kind):
             return False
         stranger.needs(strangers.HTTP_MEMORY)
         await asyncio.get_running_loop().connect_accepted_socket(
@@ -84,7 +86,7 @@ class Door:
         if not (is_named or self._hopeless.allows()):
             stranger.turn_out("rate")
         # No handshake is spent on a caller that has given up meanwhile.
-        if not (await stranger.turn() and _is_connected(stranger.sock)):
+        if not (await stranger.turn("signed" if is_named else "other") and _is_connected(stranger.sock)):
             return False
         stranger.needs(strangers.HANDSHAKE_MEMORY)
         try:

@@ -52,17 +52,25 @@ class Rate:
 class Stranger:
     """One connection, until it ends or its caller shows the secret."""
 
-    def __init__(self, lobby: "Lobby", sock: socket.socket, address: str, crowds: bool) -> None:
+    def __init__(self, lobby: "Lobby", sock: socket.socket, address: str) -> None:
         self.sock, self.address = sock, address
-        # Its address had more than a few connections already.
-        self.crowds = crowds
+        # What its first bytes make it look like; empty while it is silent.
+        self.kind = ""
+        # Its address had more than a few connections of that kind already.
+        self.crowds = False
         self.turned_out = False
         self._lobby = lobby
         self._deadline = asyncio.get_running_loop().call_later(PATIENCE, self.turn_out)
 
-    async def turn(self) -> bool:
-        """Waits until its first bytes may be worked on. False if it has been turned out instead."""
+    async def turn(self, kind: str) -> bool:
+        """Waits until its first bytes may be worked on. False if it has been turned out instead.
+
+        Each kind is counted by itself, so that a member is not taken for part of a flood from its own host.
+        """
         if not self.turned_out:
+            self._lobby.forget(self)
+            self.kind = kind
+            self._lobby.seat(self)
             await self._lobby.line.join(self)
         return not self.turned_out
 
@@ -150,14 +158,17 @@ class Lobby:
         self.rejected = rejected
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._places, self._memory = _Room(min(MOST_CONNECTIONS, descriptors // 4)), _Room(MOST_MEMORY)
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[tuple[str, str]] = Counter()
         self.line = _Line()
 
     def enter(self, sock: socket.socket, address: str) -> Stranger:
-        self._counts[address] += 1
-        stranger = Stranger(self, sock, address, self._counts[address] > FEW)
-        self._places.give(stranger, 1)
+        self.seat(stranger := Stranger(self, sock, address))
         return stranger
+
+    def seat(self, stranger: Stranger) -> None:
+        self._counts[key := (stranger.address, stranger.kind)] += 1
+        stranger.crowds = self._counts[key] > FEW
+        self._places.give(stranger, 1)
 
     def set_aside(self, stranger: Stranger, memory: int) -> None:
         if stranger in self._places:
@@ -168,9 +179,9 @@ class Lobby:
             self._places.take_back(stranger)
             self._memory.take_back(stranger)
             self.line.release(stranger)
-            self._counts[stranger.address] -= 1
-            if not self._counts[stranger.address]:
-                del self._counts[stranger.address]
+            self._counts[key := (stranger.address, stranger.kind)] -= 1
+            if not self._counts[key]:
+                del self._counts[key]
 
 
 class Metered(asyncio.Protocol):

@@ -98,12 +98,16 @@ async def test_strangers_make_way_and_members_outnumber_their_places(agent, firs
     assert agent.server.rejected.total() >= 3 * PLACES or (first == b"\x16" and not agent.request.param)
 
 
-async def test_a_flood_from_one_address_leaves_a_slow_caller_from_another_its_place(agent):
-    slow = await agent.connect(b"GET /metrics HTTP/1.1\r\n", "127.0.0.9")
+@pytest.mark.parametrize("source", ["127.0.0.9", "127.0.0.1"])
+async def test_a_flood_leaves_a_slow_caller_its_place_even_at_the_same_address(agent, source):
+    for _ in range(2 * strangers.FEW):
+        await agent.connect()
+    slow = await agent.connect(b"GET /metrics HTTP/1.1\r\n", source)
+    writer = agent.writers[-1]
     for _ in range(3 * PLACES):
         await agent.connect()
     await until(lambda: agent.server.rejected["crowd"] > 2 * PLACES)
-    agent.writers[0].write(b"Host: a\r\n\r\n")
+    writer.write(b"Host: a\r\n\r\n")
     assert b" 200 " in await slow.readline()
 
 
