@@ -159,3 +159,14 @@ def test_a_node_or_a_command_with_it_is_refused_by_a_head_without(hosts):
     assert (node.wait(), "has no --tls, but this node has" in node.last_line) == (69, True)
     status = net.login.raybootd("status", "--tls", "--peers", "node0", check=False)
     assert (status.returncode, "has no --tls" in status.stderr) == (69, True)
+
+
+def test_without_it_a_head_with_a_store_has_the_usual_address_too_and_a_spare_refuses_a_driver(hosts):
+    need_store()
+    net = hosts(2)
+    net.serve("--no-tls", "--voters", "1", "--nodes", "1", "--head-store", net.folder / "store")
+    submitted = net[0].raybootd("exec", "--", "sh", "-c", AT_THE_USUAL_ADDRESS)
+    assert submitted.stdout.splitlines().count("42") == 2
+    until(lambda: "spare" in net[1].get("/readyz")[1])
+    refused = net[1].raybootd("exec", "--", "python", "-c", DRIVER, check=False)
+    assert (refused.returncode, "node1 runs no node" in refused.stderr) == (69, True)
