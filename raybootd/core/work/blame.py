@@ -28,7 +28,11 @@ def cause(turn: Turn, jobs: list[Job], moved_at: float | None, looked: bool) -> 
             return True
         outlived = moved_at is not None and moved_at > one.noticed + IN_FLIGHT
         is_recent = turn.now < one.noticed + CONSEQUENCE_WINDOW
-        return is_recent and not outlived and (one.fault.node in used or not looked)
+        return (
+            is_recent
+            and not outlived
+            and (one.fault.node in used or one.fault.blame == "command" or not looked)
+        )
 
     linked = [
         one

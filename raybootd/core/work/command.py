@@ -284,7 +284,7 @@ class Command:
             answered = cluster.roll == run.roll and (looked or in_vain)
             self._cause = blame.cause(turn, self.jobs.own, self._moved_at, looked)
         else:
-            self._cause = self._earlier_fault() or hung
+            self._cause = self._earlier_fault() or hung or self._finding_that_keeps_a_node_out()
         # The last attempt must have left nothing behind.
         is_clear = (
             run.phase != "waiting"
@@ -308,6 +308,13 @@ class Command:
             cause=self._cause,
             hung=hung,
         )
+
+    def _finding_that_keeps_a_node_out(self) -> Fault | None:
+        cluster = self._turn.seen.cluster
+        for name, node in cluster.ailing.items() if cluster.too_many_out else ():
+            if found := node.quarantine or node.suspicion:
+                return self._turn.stamped(Fault(name, found.kind, found.reason))
+        return None
 
     def _earlier_fault(self) -> Fault | None:
         """A fault that the job has outlived does not explain a later hang."""
