@@ -1,6 +1,7 @@
 """Ray Train on every node, resuming from its last checkpoint when raybootd runs it again.
 
 raybootd run --retries 2 -- python train.py /shared/runs
+sbatch --time=4:00:00 resilient.sbatch python train.py /shared/runs 1000000
 """
 
 import os
@@ -12,7 +13,10 @@ import ray.train
 import torch
 from ray.train.torch import TorchConfig, TorchTrainer, prepare_model
 
-STEPS = 6
+STEPS = int(sys.argv[2]) if len(sys.argv) > 2 else 6
+SAVE_EVERY = 1000
+# Older Rays give no notice.
+has_notice = getattr(ray.train, "get_preemption_info", lambda: None)
 
 
 def train():
@@ -29,11 +33,13 @@ def train():
         loss = (shared(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         loss.backward()
         optimizer.step()
-        with tempfile.TemporaryDirectory() as folder:
-            torch.save((model.state_dict(), step + 1), Path(folder, "state.pt"))
-            saves = ray.train.get_context().get_world_rank() == 0
-            checkpoint = ray.train.Checkpoint.from_directory(folder) if saves else None
-            ray.train.report({"loss": loss.item(), "began at": first}, checkpoint)
+        # Before an allocation ends, raybootd drains its nodes, and waits for the next checkpoint.
+        if has_notice() or (step + 1) % SAVE_EVERY == 0 or step + 1 == STEPS:
+            with tempfile.TemporaryDirectory() as folder:
+                torch.save((model.state_dict(), step + 1), Path(folder, "state.pt"))
+                saves = ray.train.get_context().get_world_rank() == 0
+                checkpoint = ray.train.Checkpoint.from_directory(folder) if saves else None
+                ray.train.report({"loss": loss.item(), "began at": first}, checkpoint)
 
 
 result = TorchTrainer(

@@ -2,6 +2,8 @@
 
 USAGE = 2
 UNAVAILABLE = 69
+# The job is to go on in another allocation.
+UNFINISHED = 75
 
 
 class RaybootdError(Exception):

@@ -1,5 +1,6 @@
 """From the plan to what the core needs to know of it."""
 
+import os
 import sys
 import zlib
 from pathlib import Path
@@ -8,6 +9,7 @@ from raybootd import __version__
 from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.settings import Settings
 from raybootd.core.protocol.identity import Audience, Config, Pairs
+from raybootd.launchers import slurm_job
 
 # These are meant to differ between nodes.
 _OF_ONE_NODE = ("rank", "port", "address", "interface", "state_dir", "secret_file")
@@ -40,6 +42,10 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int |
         grace=s.grace,
         kill_wait=plan.launch.kill_wait,
         retries=s.retries,
+        retry_on=s.retry_on,
+        requeue=s.requeue if plan.mode == "run" else 0,
+        in_slurm="SLURM_JOB_ID" in os.environ,
+        allocation=slurm_job.restarts(os.environ),
         stall_timeout=s.stall_timeout,
         node_restarts=plan.node_restarts,
         command=plan.command,

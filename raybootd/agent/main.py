@@ -18,6 +18,7 @@ from raybootd.agent.head.table import Table
 from raybootd.agent.head.work import Work
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.keys import KeyKeeper
+from raybootd.agent.member.allocation import SlurmJob
 from raybootd.agent.member.calls import Calls
 from raybootd.agent.member.relays import Relays
 from raybootd.agent.processes.children import Children
@@ -115,6 +116,7 @@ async def _start(keeper: KeeperLink) -> None:
     children = Children(context, inherited.terminal, rays, logs)
     runtime.add(
         Work(context),
+        SlurmJob(context),
         voter,
         logs,
         rays,

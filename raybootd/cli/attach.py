@@ -1,49 +1,72 @@
-"""`attach`: a shell or command on a node of a running Slurm job."""
+"""`attach`: a shell or command on a node of a running Slurm job. And the same way there for `--cluster JOB`."""
 
+import itertools
 import os
 import re
+import shutil
 import subprocess
 import sys
 
+from raybootd import access
 from raybootd.cli.control import become
 from raybootd.cli.parser import Arguments
 from raybootd.core.hostlist import expand
 from raybootd.errors import RaybootdError, UsageError
+from raybootd.host import folders
 
 # A step of this name runs in the pyxis container that has the same name. ray.sub gives both.
 CONTAINER_PREFIX = "raybootd-container"
+JOB = re.compile(r"[0-9]+(_[0-9]+)?")
 
 
 def attach(args: Arguments) -> int:
-    if not re.fullmatch(r"[0-9]+(_[0-9]+)?", args.job):
+    if not JOB.fullmatch(args.job):
         raise UsageError(f"{args.job!r} is not a Slurm job's id")
-    rows = _squeue(args.job, "--format=%A %T %N")
-    job, state, *nodes = rows[0].split() if rows else ("", "over")
-    if state != "RUNNING":
-        raise RaybootdError(f"job {args.job} is {state.lower()}, not running")
-    hosts = expand(nodes[0])
-    if args.rank >= len(hosts):
-        raise UsageError(f"job {args.job} has ranks 0 to {len(hosts) - 1}, not {args.rank}")
-    steps = _squeue(job, "--steps", "--format=%j")
-    container = args.container_name or next(
-        (name for name in steps if name.startswith(CONTAINER_PREFIX)), None
-    )
-    srun = [
-        "srun",
-        f"--jobid={job}",
-        "--overlap",
-        "--whole",
-        "--nodes=1",
-        "--ntasks=1",
-        f"--nodelist={hosts[args.rank]}",
-    ]
-    if container:
-        srun += [f"--container-name={container}", "--no-container-mount-home"]
+    srun, raybootd = _on_node(args.job, args.rank, args.container_name)
     if not args.command and sys.stdin.isatty():
         srun.append("--pty")
-    raybootd = "raybootd" if container else '"$0" -P -m raybootd'
     script = f'{raybootd} wait --nodes 1 && exec {raybootd} exec -- "$@"'
     return become([*srun, "sh", "-c", script, sys.executable, *(args.command or ["bash"])], dict(os.environ))
+
+
+def go_to_job(args: Arguments, words: list[str]) -> None:
+    """With `--cluster JOB`, become the same command on a node of that job. A cluster of that very name comes first."""
+    job, settings = str(args.flags["cluster"]), access.settings_of(args.flags)
+    if not (JOB.fullmatch(job) and shutil.which("squeue")) or settings.peers:
+        return
+    if any(map(folders.in_use, access.local_nodes(args.flags, settings))):
+        return
+    srun, raybootd = _on_node(job, 0, None)
+    if args.name == "exec" and sys.stdin.isatty() and sys.stdout.isatty():
+        srun.append("--pty")
+    own = words[: words.index("--")] if "--" in words else words
+    kept = [
+        word
+        for before, word in itertools.pairwise(["", *own])
+        if "--cluster" not in (before, word.partition("=")[0])
+    ]
+    # Only `exec` reads, and srun would swallow the input of a loop around the others.
+    srun += ["--input=none"] * (args.name != "exec")
+    line = [*srun, "sh", "-c", f'exec {raybootd} "$@"', sys.executable, *kept, *words[len(own) :]]
+    sys.exit(become(line, dict(os.environ)))
+
+
+def _on_node(named: str, rank: int, container: str | None) -> tuple[list[str], str]:
+    """The `srun` that leads there, and how a shell there calls raybootd, given this Python as its $0."""
+    rows = _squeue(named, "--format=%A %T %N")
+    job, state, *nodes = rows[0].split() if rows else ("", "over")
+    if state != "RUNNING":
+        raise RaybootdError(f"job {named} is {state.lower()}, not running")
+    hosts = expand(nodes[0])
+    if rank >= len(hosts):
+        raise UsageError(f"job {named} has ranks 0 to {len(hosts) - 1}, not {rank}")
+    steps = _squeue(job, "--steps", "--format=%j")
+    container = container or next((name for name in steps if name.startswith(CONTAINER_PREFIX)), None)
+    srun = ["srun", f"--jobid={job}", "--overlap", "--whole", "--nodes=1", "--ntasks=1"]
+    srun.append(f"--nodelist={hosts[rank]}")
+    if container:
+        srun += [f"--container-name={container}", "--no-container-mount-home"]
+    return srun, "raybootd" if container else '"$0" -P -m raybootd'
 
 
 def _squeue(job: str, *options: str) -> list[str]:

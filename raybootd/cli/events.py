@@ -53,10 +53,13 @@ def _entries(args: Arguments) -> tuple[list[Entry], float]:
     """Also the time up to which they tell."""
     gathered = journal_files.ask_cluster(args, "events", history.Gathered)
     if gathered is None:
-        written = [entry for journal in journal_files.of_latest_cluster(args) for entry in journal]
+        clusters = [
+            [entry for one in journals for entry in one] for journals in journal_files.of_latest_job(args)
+        ]
         if not args.log_dir:
             print("raybootd: no head answers, so this is what this host's own journals hold", file=sys.stderr)
-        return history.merge(written), max(entry.time for entry in written)
+        merged = [entry for written in clusters for entry in history.merge(written)]
+        return merged, max(entry.time for entry in clusters[-1])
     copies = _copies(args) if gathered.silent else []
     if unread := sorted(set(gathered.silent) - {entry.node for entry in copies}):
         print(f"raybootd: the journals of {fold(unread, most=8)} cannot be read", file=sys.stderr)

@@ -36,7 +36,7 @@ ol { margin: .2em 1em .8em 14em; padding-left: 2em; overflow-wrap: anywhere } ti
 .tick { font-size: 12px; white-space: nowrap; border-left: 1px solid #999; padding-left: 3px }
 header { position: sticky; top: 0; background: #fff; z-index: 2; padding: .5em 0 }
 .forming { background: #bbb } .working { background: #009e73 }
-.recovering { background: #e69f00 } .stalled { background: #cc79a7 }
+.recovering { background: #e69f00 } .stalled { background: #cc79a7 } .queued { background: #56b4e9 }
 .down { background: #f4a582 } .quarantined { background: #b2abd2 } .drained, .stopped { background: #a6cee3 }
 .lost { background: #b2182b } .slow { background: #f0e442 }
 .key span { display: inline-block; width: 1em; height: 1em; margin: 0 .3em 0 1em; vertical-align: middle }
@@ -94,7 +94,9 @@ def render(entries: list[Entry], spans: list[Span], outages: list[Outage], summa
         + "</tr>"
         for number, event in enumerate(events)
     )
-    key = "".join(f'<span class="{kind}"></span>{kind}' for kind in (*history.ACTIVITIES, *KINDS))
+    key = "".join(
+        f'<span class="{kind}"></span>{kind}' for kind in (*(summary.seconds or history.ACTIVITIES), *KINDS)
+    )
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8"><title>raybootd events</title>',

@@ -1,6 +1,7 @@
 """Reading journals where no cluster can be asked: those on this host, or their copies in --log-dir."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -33,6 +34,11 @@ def ask_cluster(args: Arguments, route: str, kind: type[T]) -> T | None:
 
 def of_latest_cluster(args: Arguments) -> list[Journal]:
     """One that has no outcome ends with when its node was last seen."""
+    return of_latest_job(args)[-1]
+
+
+def of_latest_job(args: Arguments) -> list[list[Journal]]:
+    """The latest cluster, after those of the same Slurm job's earlier allocations if it ran under --requeue."""
     lives: dict[str, dict[Path, list[Journal]]] = {}
     for cluster, life, data in _files(args):
         if part := list(entries(data)):
@@ -44,8 +50,21 @@ def of_latest_cluster(args: Arguments) -> list[Journal]:
         raise RaybootdError(
             f"there is no journal {f'under {args.log_dir}' if args.log_dir else 'on this host; try --log-dir'}"
         )
-    clusters = [_in_order(cluster, are_copies=bool(args.log_dir)) for cluster in lives.values()]
-    return max(clusters, key=lambda journals: max(order.by_time(journal[-1].time) for journal in journals))
+    clusters = {name: _in_order(cluster, are_copies=bool(args.log_dir)) for name, cluster in lives.items()}
+    names = sorted(clusters, key=lambda name: max(order.by_time(one[-1].time) for one in clusters[name]))
+    job, number = _allocation(names[-1])
+    earlier = {
+        _allocation(name)[1]: clusters[name]
+        for name in names
+        if _allocation(name)[0] == job and any(e.event == "allocation" for one in clusters[name] for e in one)
+    }
+    return [*(earlier[n] for n in sorted(earlier) if n < number), clusters[names[-1]]]
+
+
+def _allocation(cluster: str) -> tuple[str, int]:
+    """The Slurm job after which that cluster is named, and how often it had been requeued."""
+    found = re.fullmatch(r"slurm-([0-9]+)(?:-r([0-9]+))?(?:\.[0-9]+)?", cluster)
+    return (found[1], int(found[2] or 0)) if found else (cluster, 0)
 
 
 def _in_order(lives: dict[Path, list[Journal]], are_copies: bool) -> list[Journal]:
@@ -84,5 +103,5 @@ def _files(args: Arguments) -> Iterator[tuple[str, Path, bytes]]:
                 yield node.parent.name, Path(path).parent, data
         return
     for path, data in read_all(args.log_dir, f"*/*/*/{PATTERN}") or read_all(args.log_dir, f"*/*/{PATTERN}"):
-        if wanted in (None, cluster := Path(path).parts[-4]):
+        if wanted in (None, cluster := Path(path).parts[-4], _allocation(cluster)[0]):
             yield cluster, Path(path).parent, data

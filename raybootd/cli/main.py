@@ -14,6 +14,10 @@ def main() -> NoReturn:
     try:
         target, args = parse(sys.argv[1:])
         module, _, function = target.partition(".")
+        if args.name in ("status", "jobs", "stacks", "exec") and str(args.flags.get("cluster"))[:1].isdigit():
+            from raybootd.cli import attach
+
+            attach.go_to_job(args, sys.argv[1:])
         code = getattr(importlib.import_module(f"raybootd.cli.{module}"), function)(args)
         sys.stdout.flush()
     except RaybootdError as error:

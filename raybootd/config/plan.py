@@ -153,6 +153,8 @@ class Plan(Struct, frozen=True):
         """Refuse settings that contradict each other."""
         s = self.settings
         most = self.size - s.dedicated_head
+        if s.retry_on and not s.retries and self.mode == "run":
+            raise UsageError("--retry-on says what --retries covers, so give --retries too")
         if s.address and s.interface:
             raise UsageError("give --address or --interface, not both")
         if s.tls and s.insecure:

@@ -81,7 +81,12 @@ class Settings(Struct, frozen=True):
     ] = None
     cluster: Annotated[
         str | None,
-        Option("NAME", values.name, "Keeps clusters apart.", "from the launcher's job, else default"),
+        Option(
+            "NAME",
+            values.name,
+            "Keeps clusters apart. For `status`, `jobs`, `stacks` and `exec`, a Slurm job's id will do.",
+            "from the launcher's job, else default",
+        ),
     ] = None
     port: Annotated[
         int | None,
@@ -302,6 +307,18 @@ class Settings(Struct, frozen=True):
             reloads=True,
         ),
     ] = None
+    retry_on: Annotated[
+        tuple[str, ...],
+        Option(
+            "LIST",
+            values.failures,
+            "The job's own failures that --retries also covers: exit codes, `oom`, or `any`.",
+            "none",
+        ),
+    ] = ()
+    requeue: Annotated[
+        int, Option("N", values.whole(0), "Under Slurm, go on in up to N more allocations.")
+    ] = 0
     stall_timeout: Annotated[
         float | None,
         Option("T", values.timeout, "End an attempt in which nothing has moved for T.", "never"),

@@ -155,6 +155,14 @@ def check(text: str) -> tuple[str, str]:
     return key, line
 
 
+def failures(text: str) -> tuple[str, ...]:
+    words = text.lower().replace(",", " ").split()
+    for word in words:
+        if word not in ("oom", "any") and not (re.fullmatch(r"[0-9]{1,3}", word) and 0 < int(word) < 256):
+            raise ValueError(f"{word[:80]!r} is neither an exit code from 1 to 255, nor oom or any")
+    return tuple(str(int(word)) if word.isdigit() else word for word in words)
+
+
 def ignored(text: str) -> tuple[str, ...]:
     """`nvidia, 63, Xid 92` gives the names in lower case, and the Xids as their numbers."""
     words = re.sub(r"\bxid[ _-]?(?=\d)", "", text.lower()).replace(",", " ").split()

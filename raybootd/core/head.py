@@ -46,6 +46,7 @@ class Head:
         self.rendezvous = Rendezvous(
             turn, leadership.lead, was.ray, was.members, was.outcome, was.stop_signal, was.killed_after
         )
+        self.rendezvous.stop_ordered = was.stop_ordered
         inherits_ray = turn.config.store or (adopted and not turn.seen.ray.head_stopped)
         self.cluster = Cluster(turn, self.rendezvous, was.formed, inherits_ray)
         self.announcer = Announcer(turn, self.rendezvous, self.cluster.table, was.starting)

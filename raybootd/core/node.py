@@ -46,6 +46,7 @@ from raybootd.core.ray.desired import Rays
 from raybootd.core.ray.lifecycle import RaySlot
 from raybootd.core.saved import Saved
 from raybootd.core.turn import Turn
+from raybootd.core.work.allocation import Allocations
 from raybootd.core.work.attempt_jobs import AttemptJobs
 from raybootd.core.work.attempts import ABORT_GRACE
 from raybootd.core.work.command import Command
@@ -111,6 +112,7 @@ class Node:
         self.services = Services(turn, supervisor, saved.set_up)
         self.readiness = readiness.Readiness(turn, saved.bring_up)
         self.finds = Finds(turn)
+        self.allocations = Allocations(turn, saved.allocation)
         # These exist once the node has its keys; the last two only on a voter, and on the head.
         self.link: Link | None = None
         self.rays: Rays | None = None
@@ -178,6 +180,7 @@ class Node:
             if self._turn.seen.election.leadership:
                 yield place
         yield "repair", self.repair
+        yield "allocation", self.allocations
         yield "bring_up", self.readiness
 
     def _decide(self) -> None:
@@ -203,7 +206,11 @@ class Node:
             self._turn.seen.link = self.link.view()
         else:
             self.readiness.give_up_in_time()
-        if self._pass_on() and self.shutdown.view() != self._turn.seen.shutdown:
+        seen = self._turn.seen
+        if self._pass_on() and (self.shutdown.view(), self.allocations.view()) != (
+            seen.shutdown,
+            seen.allocation,
+        ):
             self._show()
             return True
         self.finds.decide()
@@ -230,6 +237,7 @@ class Node:
         seen.health = self.health.view()
         seen.repair = self.repair.view()
         seen.services = self.services.view()
+        seen.allocation = self.allocations.view()
         seen.bring_up = self.readiness.view()
         if self.link and self.rays:
             seen.link, seen.ray = self.link.view(), self.rays.view()
@@ -249,6 +257,7 @@ class Node:
             **self.health.kept(),
             **self.services.kept(),
             **self.readiness.kept(),
+            **self.allocations.kept(),
             **(self.link.kept() if self.link else {}),
             **(self.rays.kept() if self.rays else {}),
             **(self.voter.kept() if self.voter else {}),
@@ -401,6 +410,7 @@ _ROUTES: Routes = {
     **_to(lambda node, _: node.shutdown, Shutdown.end, Shutdown.fail, Shutdown.stop),
     **_to(lambda node, _: node.shutdown, Shutdown.cannot_go_on, Shutdown.peers_told),
     **_to(lambda node, _: node.health, Health.looked, Health.looked_again, Health.repair_begins),
+    **_to(lambda node, _: node.allocations, Allocations.looked, Allocations.settle, Allocations.requeued),
     **_to(lambda node, _: node.link, Link.head_sought, Link.poll_ended, Link.witnesses_answered),
     **_to(lambda node, _: node.voter, Voter.vote_stored, Voter.former_voters_answered, Voter.store_proved),
     **_to(
@@ -419,7 +429,7 @@ _ROUTES: Routes = {
     **_to_head(lambda head: head.succession, Succession.step_aside),
     **_to_head(lambda head: head.quarantines, Quarantines.strike),
     **_to_head(lambda head: head.rendezvous, Rendezvous.rival_checked, Rendezvous.caller_refused),
-    **_to_head(lambda head: head.cluster, Cluster.conclude, Cluster.swap_for_spare),
+    **_to_head(lambda head: head.cluster, Cluster.conclude, Cluster.give_notice, Cluster.swap_for_spare),
     **_to_head(lambda head: head.cluster.table, Table.members_probed, Table.raylet_reached, Table.synced),
     **_to_head(lambda head: head.history, History.member_fault, History.interrupted, History.attempt_began),
     **_to_head(lambda head: head.record, Record.read, Record.look),

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from raybootd.core.incidents.verdict import Verdict
 from raybootd.core.processes.backoff import Backoff
+from raybootd.core.protocol.allocation import AllocationMemory
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.messages import FORMAT, Assignment, Fault, Outcome, VoterRecord
 from raybootd.core.protocol.stored import Leadership, RayLaunch, Starting
@@ -23,6 +24,7 @@ class HeadMemory(Struct, frozen=True):
     ray: str
     formed: bool = False
     stop_signal: int = 0
+    stop_ordered: bool = False
     run: Run | None = None
     outcome: Outcome | None = None
     members: int = 0
@@ -74,6 +76,7 @@ class Saved(Struct, frozen=True, kw_only=True):
     voters: tuple[str, ...] = ()
     leadership: Leadership | None = field(default=None, name="term")
     head: HeadMemory | None = None
+    allocation: AllocationMemory | None = None
     # The node's own Ray, and the bare head that runs beside it where there is a store.
     ray: RayLaunch | None = None
     head_ray: RayLaunch | None = field(default=None, name="ray-head")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from raybootd.host import journals, order
 from raybootd.host.journals import Entry
 
-Activity = Literal["forming", "working", "recovering", "stalled"]
+Activity = Literal["forming", "working", "recovering", "stalled", "queued"]
 ACTIVITIES: tuple[Activity, ...] = ("forming", "working", "recovering", "stalled")
 # What one node sends when it is asked, at most.
 MOST_ENTRIES = 20_000
@@ -124,7 +124,9 @@ def began(entry: Entry) -> float:
 
 
 def spans(entries: list[Entry], until: float) -> list[Span]:
-    """A fault counts from when it began, and not from when it was noticed. Time between two runs is left out."""
+    """A fault counts from when it began, and not from when it was noticed. Time between two runs is left out,
+    unless they are allocations of one job.
+    """
     changes = [
         (began(entry), entry.event, entry.message)
         for entry in entries
@@ -134,6 +136,13 @@ def spans(entries: list[Entry], until: float) -> list[Span]:
     activity: Activity | None = None
     since, cause = 0.0, ""
     for time, kind, message in [*sorted(changes, key=lambda change: change[0]), (until, "outcome", "")]:
+        if kind == "allocation":
+            # A head that died has left no outcome.
+            last = max((entry.time for entry in entries if entry.time < time), default=time)
+            found += [Span(activity, since, last, cause)] if activity and last > since else []
+            found += [Span("queued", found[-1].end, time, message)] if found else []
+            activity, since, cause = "forming", time, ""
+            continue
         before = activity
         if kind == "outcome":
             activity = None
@@ -153,5 +162,5 @@ def spans(entries: list[Entry], until: float) -> list[Span]:
 def totals(found: Iterable[Span]) -> dict[Activity, float]:
     seconds = dict.fromkeys(ACTIVITIES, 0.0)
     for span in found:
-        seconds[span.activity] += span.end - span.start
+        seconds[span.activity] = seconds.get(span.activity, 0.0) + span.end - span.start
     return {activity: round(total, 1) for activity, total in seconds.items()}

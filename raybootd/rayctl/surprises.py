@@ -15,7 +15,7 @@ from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
 from raybootd.rayctl import no_node
 from raybootd.rayctl.node_variables import MARK
-from raybootd.rayctl.work import dead_calls, placement, user
+from raybootd.rayctl.work import checkpoints, dead_calls, placement, user
 
 _REPLACED = {
     "RAY_REDIS_ADDRESS": "give --head-store to keep Ray's tables",
@@ -34,9 +34,18 @@ _OWN_VARIABLES = (
     MARK,
     *(
         f"RAYBOOTD_{name}"
-        for name in ("CONFIG", "HEAD_ADDRESS", "NODE_COUNT", "ATTEMPT", "MISSING", "EXCEPTION_FILE")
+        for name in (
+            "CONFIG",
+            "HEAD_ADDRESS",
+            "NODE_COUNT",
+            "ATTEMPT",
+            "ALLOCATION",
+            "MISSING",
+            "EXCEPTION_FILE",
+        )
     ),
     user.VARIABLE,
+    *checkpoints.VARIABLES,
     *dead_calls.VARIABLES,
     *placement.VARIABLES,
     no_node.VARIABLE,

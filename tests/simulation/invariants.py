@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 from raybootd.core.protocol.messages import Order
 from raybootd.core.units import shell_code
-from raybootd.errors import UNAVAILABLE
+from raybootd.errors import UNAVAILABLE, UNFINISHED
 from tests.simulation.coverage import Coverage
 from tests.simulation.excuses import AFTERMATH
 
@@ -403,6 +403,8 @@ class Invariants:
         if self.world.shape.mode == "serve":
             if outcome.code == 0 and not asked:
                 raise Violation(6, f"{host.name} exits 0 unasked")
+            return
+        if outcome.code == UNFINISHED and self.world.shape.requeue:
             return
         if outcome.code == UNAVAILABLE or (outcome.code > 128 and asked):
             return

@@ -12,6 +12,7 @@ from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.network import Network
 from tests.simulation.ray import RayWorld
+from tests.simulation.slurm import Slurm
 
 SILENCE = 2.0
 # Not 0, which the core may take for "never".
@@ -29,6 +30,10 @@ class Shape:
     maximum: int | None = None
     store: bool = False
     retries: int = 0
+    retry_on: tuple[str, ...] = ()
+    requeue: int = 0
+    in_slurm: bool = False
+    allocation: int = 0
     stall_timeout: float | None = None
     health_ignore: tuple[str, ...] = ()
     command_seconds: float = 20.0
@@ -56,6 +61,10 @@ class Shape:
             join_timeout=25.0,
             grace=3.0,
             retries=self.retries,
+            retry_on=self.retry_on,
+            requeue=self.requeue,
+            in_slurm=self.in_slurm,
+            allocation=self.allocation,
             repair=self.repair,
             health_ignore=self.health_ignore,
             node_restarts=3 if self.mode == "run" else None,
@@ -75,6 +84,7 @@ class World:
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
         # By name, the answer of each node whose processes do not move; None for no answer.
         self.stacks = {}
+        self.slurm = Slurm(self)
         self.hosts = [Host(self, rank) for rank in range(shape.nodes)]
 
     def after(self, delay, action, *arguments):

@@ -88,3 +88,20 @@ def test_the_roll_call_outlasts_a_head_that_suspects_itself(head):
     head.step(exit=1)
     assert (head.step(30), head.run.outcome) == ([], None)
     assert head.step(1, cause=LOST, roll_answered=True) == [Retry(str(LOST)), StartCommand(1)]
+
+
+@pytest.mark.parametrize(
+    ("named", "facts", "again"),
+    [
+        ("3", {"exit": 3}, True),
+        ("3", {"exit": 4}, False),
+        ("139", {"exit": -signal.SIGSEGV}, True),
+        ("any", {"exit": 1}, True),
+        ("oom", {"exit": -9}, False),
+        ("oom", {"exit": -9, "out_of_memory": True}, True),
+        ("oom", {"exit": 1, "cause": Fault("gpu07", "worker", "oom", oom="ray", blame="command")}, True),
+    ],
+)
+def test_retry_on_covers_only_the_failures_that_it_names(head, named, facts, again):
+    head.policy = replace(head.policy, retry_on=(named,))
+    assert (StartCommand(1) in head.step(roll_answered=True, **facts) + head.step()) == again

@@ -5,9 +5,11 @@ import os
 import subprocess
 
 import msgspec
+import pytest
 
 from raybootd.cli import timeline
-from raybootd.core.protocol.messages import Fault
+from raybootd.cli.why import first_failure
+from raybootd.core.protocol.messages import ALL_WENT_AT_ONCE, Fault
 from raybootd.host.journals import Entry
 from tests.hosts import RAYBOOTD
 
@@ -71,3 +73,37 @@ def test_the_timeline_does_not_count_a_spares_wait(capsys):
     timeline.show({"a": {"agent": 1, "ray start": 4}, "b": spare, "c": promoted}, as_json=True)
     shown = json.loads(capsys.readouterr().out)
     assert (shown["slowest"], list(shown["nodes"])) == ("a", ["a", "c"])
+
+
+def said(time, kind, message, fault=None, **more):
+    return Entry(1, time, "a", "info", kind, str(message), fault, **more)
+
+
+@pytest.mark.parametrize(
+    ("last", "code", "leads"),
+    [
+        (Fault("a", "job", "nothing has moved for 1m", blame="command"), 69, True),
+        (None, 69, True),
+        (Fault("a", "command", "the command exited with code 69", blame="command"), 69, False),
+        (Fault("a", "worker", "a worker was killed by SIGSEGV", blame="command"), 1, False),
+    ],
+)
+def test_a_stall_or_a_shortage_after_a_retry_is_told_after_the_first_failure(last, code, leads):
+    journal = [
+        said(1, "verdict", RAYLET, RAYLET),
+        said(2, "note", f"the command will run again: {RAYLET}", event="retry"),
+        said(3, "whole", ""),
+        said(90, "outcome", last or "too few nodes are left", last, code=code),
+    ]
+    fault, ending = first_failure([journal])
+    assert (fault, ending.message.startswith(str(RAYLET))) == (RAYLET if leads else last, leads)
+
+
+def test_lost_work_is_a_failure():
+    fault, _ = first_failure([[said(1, "note", "job 7 ended: the head has moved", event="lost", about="b")]])
+    assert str(fault) == "b: job 7 ended: the head has moved"
+
+
+def test_no_host_is_blamed_when_all_have_lost_power(tmp_path):
+    summary = why(tmp_path, a=[(0, "note", None)], b=[(1, "note", None)])
+    assert (summary.startswith("a,b: "), ALL_WENT_AT_ONCE in summary) == (True, True)

@@ -1,12 +1,14 @@
 """The cluster as its head has it: the roster with its rendezvous and Ray's table, summed up for the other deciders."""
 
+import signal
+
 from msgspec.structs import replace
 
 from raybootd.core.cluster import summary
 from raybootd.core.cluster.member import Member
 from raybootd.core.cluster.rendezvous import RETURN_LIMIT, Rendezvous
 from raybootd.core.cluster.table import Table
-from raybootd.core.protocol.asks import Announce, Conclude, SwapForSpare
+from raybootd.core.protocol.asks import Announce, Conclude, GiveNotice, SwapForSpare
 from raybootd.core.protocol.messages import ClusterState
 from raybootd.core.protocol.views import Ailing, ClusterView, InRay
 from raybootd.core.turn import Turn
@@ -41,6 +43,7 @@ class Cluster:
             state=state,
             outcome=told.outcome,
             stop_signal=told.stop_signal,
+            stop_ordered=told.stop_ordered,
             killed_after=told.killed_after,
         )
 
@@ -49,6 +52,9 @@ class Cluster:
 
     def conclude(self, ask: Conclude) -> None:
         self.rendezvous.conclude(ask.outcome)
+
+    def give_notice(self, ask: GiveNotice) -> None:
+        self.rendezvous.stop(signal.SIGTERM)
 
     def swap_for_spare(self, ask: SwapForSpare) -> None:
         if member := self._roster.find(ask.node):

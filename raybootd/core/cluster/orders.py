@@ -248,6 +248,7 @@ class Orders:
         self._record("stop", order)
         if self._turn.config.mode == "run":
             self._rendezvous.stop(signal.SIGTERM)
+            self._rendezvous.stop_ordered = True
         else:
             self._rendezvous.conclude(Outcome(0, "stopped by `raybootd stop`", self._turn.seen.blame.fault))
         return Answer(True)

@@ -70,6 +70,8 @@ class Rendezvous:
         """`ray` is the version that runs, and `members` how many the last agent knew."""
         self._turn, self._members = turn, members
         self.outcome, self.stop_signal, self.killed_after = outcome, stop_signal, killed_after
+        # The stop came from `raybootd stop`.
+        self.stop_ordered = False
         config = turn.config
         limits = Limits(
             config.minimum,
@@ -102,7 +104,7 @@ class Rendezvous:
 
     def kept(self) -> dict[str, object]:
         ending = {"outcome": self.outcome, "stop_signal": self.stop_signal, "killed_after": self.killed_after}
-        return {"members": self._members, **ending}
+        return {"members": self._members, "stop_ordered": self.stop_ordered, **ending}
 
     def conclude(self, outcome: Outcome) -> None:
         self.outcome = self.outcome or outcome

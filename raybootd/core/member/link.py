@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from raybootd.core.hostlist import fold
 from raybootd.core.member import readiness
-from raybootd.core.protocol.asks import End, HeadHeard, JournalFault, Reached, Stop
+from raybootd.core.protocol.asks import End, HeadHeard, JournalFault, Reached, Settle, Stop
 from raybootd.core.protocol.effects import (
     AskWitnesses,
     FindHead,
@@ -294,7 +294,7 @@ class Link:
             if self._head_gone:
                 text = f"{self._head_gone}; {text}"
             unknown = "; the outcome of the command is unknown" if assignment and assignment.run else ""
-            turn.ask(End(Outcome(UNAVAILABLE, text + unknown, self._head_gone)))
+            turn.ask(Settle(Outcome(UNAVAILABLE, text + unknown, self._head_gone)))
 
     def _searching(self) -> str:
         voters, problems = self._turn.config.voters, self._problems
@@ -352,4 +352,4 @@ class Link:
 
     def _end_with_head(self) -> None:
         text = f"{self._head_gone}; the outcome of the command is unknown"
-        self._turn.ask(End(Outcome(UNAVAILABLE, text, self._head_gone)))
+        self._turn.ask(Settle(Outcome(UNAVAILABLE, text, self._head_gone), head_is_gone=True))

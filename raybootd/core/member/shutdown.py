@@ -26,6 +26,7 @@ FAREWELL_LIMIT = 30.0
 SWEEP_LIMIT = 70.0
 # A slow reader must not lose the end of the command's output, but one that has stopped must not hold the node.
 OUTPUT_LIMIT = 300.0
+REQUEUE_LIMIT = 120.0
 LOOK_AGAIN = 0.25
 
 
@@ -174,6 +175,7 @@ class Shutdown:
                 self._flush_logs, lambda: seen.host.logs_flushed >= self._flush, FAREWELL_LIMIT
             ),
             Stage.TELLING_OUTCOME: Row(lambda: not serves and self._outcome, others_left, FAREWELL_LIMIT),
+            Stage.REQUEUEING: Row(lambda: self._exit.requeue, self._requeued, REQUEUE_LIMIT),
         }
 
     def _reason_to_go(self) -> Outcome | None:
@@ -204,7 +206,11 @@ class Shutdown:
         if not turn.waited_until(self._waiting_since + patience):
             return None
         if assignment and assignment.run:
-            return Outcome(UNAVAILABLE, f"{text} while the head did not answer; the outcome is unknown")
+            outcome = Outcome(UNAVAILABLE, f"{text} while the head did not answer; the outcome is unknown")
+            if not config.requeue:
+                return outcome
+            turn.ask(asks.Settle(outcome))
+            return None
         code = 128 + (signalled or signal.SIGTERM)
         return Outcome(code, f"{text} before the command began ({progress(seen)})")
 
@@ -226,6 +232,16 @@ class Shutdown:
         no_one_left = turn.now > self._resigned_at + 1 and not seen.election.successors
         has_new_head = bool(seen.election.head and seen.link.in_touch)
         return has_new_head or no_one_left or turn.now > self._resigned_at + SUCCESSION_LIMIT
+
+    def _requeued(self) -> bool:
+        result, planned = self._turn.seen.allocation.requeued, self._exit
+        if result and result.cancelled:
+            self._exit = Outcome(128 + signal.SIGTERM, "the job was cancelled, and is not requeued")
+        elif result and result.error:
+            self._exit = Outcome(
+                planned.code, f"{planned.reason}; but that failed: {result.error}", planned.fault
+            )
+        return result is not None
 
     def _flush_logs(self) -> bool:
         if self._turn.seen.host.connected:

@@ -111,6 +111,10 @@ class Conclude(Ask, frozen=True):
     outcome: Outcome
 
 
+class GiveNotice(Ask, frozen=True):
+    """The allocation is about to end, so the run stops as on SIGTERM."""
+
+
 class SwapForSpare(Ask, frozen=True):
     node: str
 
@@ -181,3 +185,15 @@ class Interrupted(Ask, frozen=True):
 
 class AttemptBegan(Ask, frozen=True):
     """No fault from before can be why it fails."""
+
+
+# work/allocation.py
+
+
+class Settle(Ask, frozen=True):
+    """The run is over in this allocation. That becomes a `Conclude` for the head's own outcome, else an `End`."""
+
+    outcome: Outcome
+    by_head: bool = False
+    # This node is sure of that, and is not merely cut off from it.
+    head_is_gone: bool = False

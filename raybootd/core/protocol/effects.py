@@ -206,6 +206,28 @@ class UseStore(Effect, frozen=True):
     epoch: int = 0
 
 
+class LookAtAllocation(Effect, frozen=True):
+    """Answered by `AllocationSeen`. Each replaces the one before it."""
+
+    at: float
+    # Leave word for the next allocation that this one has seen no progress.
+    idle: bool = False
+
+
+class DrainForNotice(Effect, frozen=True):
+    session: Session
+    node_ids: tuple[str, ...]
+    # Wall time.
+    deadline: float
+
+
+class Requeue(Effect, frozen=True):
+    """Unless the job has been requeued or cancelled meanwhile. Answered by `Requeued`."""
+
+    avoid: tuple[str, ...]
+    preempted: bool
+
+
 class ResumeJobs(Effect, frozen=True):
     """Have this head's job manager look after the jobs that ran under the last one."""
 

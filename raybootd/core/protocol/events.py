@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from raybootd.core.protocol import demand, effects
+from raybootd.core.protocol.allocation import Allocation
 from raybootd.core.protocol.findings import HealthFinding, Quarantine
 from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.core.protocol.messages import (
@@ -234,6 +235,16 @@ class MovementSought(Event, frozen=True):
     silent: dict[str, str]
     # Where `SaveStacks` writes.
     log: str
+
+
+class AllocationSeen(Event, frozen=True):
+    asked: effects.LookAtAllocation
+    allocation: Allocation
+
+
+class Requeued(Event, frozen=True):
+    cancelled: bool = False
+    error: str = ""
 
 
 class StoreUsed(Event, frozen=True):

@@ -62,6 +62,11 @@ class Config(Struct, frozen=True, kw_only=True):
     # The launcher's time from SIGTERM to SIGKILL, where that is known.
     kill_wait: float | None = None
     retries: int = 0
+    retry_on: tuple[str, ...] = ()
+    requeue: int = 0
+    in_slurm: bool = False
+    # How often Slurm has requeued this job so far.
+    allocation: int = 0
     stall_timeout: float | None = None
     node_restarts: int | None = None
     command: tuple[str, ...] = ()

@@ -72,6 +72,9 @@ class ObservedJob(Struct, frozen=True, omit_defaults=True):
     # The first failure since its last step, and the last of all.
     failure: Failure | None = None
     last_failure: Failure | None = None
+    # Ray Train watches for drains on its behalf; and under --requeue, the wall time of its last checkpoint.
+    hears_drains: bool = False
+    saved: float | None = None
     # Why a submitted job has failed: the exception that ends its log, or else Ray's words.
     error: str = ""
 

@@ -52,6 +52,13 @@ class Outcome(Message, frozen=True):
     code: Annotated[int, Meta(ge=0, le=255)]
     reason: str
     fault: Fault | None = None
+    # A stop signal cut the run short, whatever code the command then gave.
+    stopped: bool = False
+    # Slurm's job is to be requeued, clear of these hosts.
+    requeue: bool = False
+    avoid: tuple[str, ...] = ()
+    # A preemption ends it by then, so that it may read as cancelled.
+    preempted: bool = False
 
 
 # Among voters

@@ -6,6 +6,7 @@ import math
 from msgspec import Struct
 
 from raybootd.core.protocol.effects import Endpoint
+from raybootd.core.protocol.events import Requeued
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.jobs import Job
 from raybootd.core.protocol.messages import (
@@ -92,6 +93,7 @@ class Stage(enum.IntEnum):
     STOPPING_SIDECARS = enum.auto()
     COPYING_LOGS = enum.auto()
     TELLING_OUTCOME = enum.auto()
+    REQUEUEING = enum.auto()
     GONE = enum.auto()
 
 
@@ -254,6 +256,7 @@ class ClusterView(View, frozen=True, kw_only=True):
     # The last roll call that all nodes in use have answered.
     roll: int = 0
     stop_signal: int = 0
+    stop_ordered: bool = False
     killed_after: float | None = None
     outcome: Outcome | None = None
     everyone_left: bool = False
@@ -342,6 +345,19 @@ class AttemptView(View, frozen=True, kw_only=True):
     stall: Fault | None = None
 
 
+class AllocationView(View, frozen=True, kw_only=True):
+    """work/allocation.py. Without --requeue the defaults hold."""
+
+    # The stop signal, once the command is to have it, and what is left of its grace then.
+    signal: int = 0
+    grace: float | None = None
+    # Nodes are missing, and the next allocation will have them sooner than this one.
+    too_few: bool = False
+    # Slurm is being asked whether the run goes on.
+    settling: bool = False
+    requeued: Requeued | None = None
+
+
 class SuccessionView(View, frozen=True, kw_only=True):
     """election/succession.py"""
 
@@ -365,6 +381,7 @@ class Views(Struct, kw_only=True):
     ray: RayView = RayView()
     # member/readiness.py: seconds spent in each phase of the first bring-up.
     bring_up: dict[str, float] = {}
+    allocation: AllocationView = AllocationView()
     # The rest are the head's, and have their defaults on any other node.
     is_head: bool = False
     cluster: ClusterView = ClusterView()

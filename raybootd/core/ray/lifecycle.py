@@ -334,7 +334,10 @@ class RaySlot:
         launch = self.launch
         if launch is None or self._step is not Step.RUNNING:
             return
-        if launch.draining and fault.process == RAYLET:
+        assignment = self._turn.seen.link.assignment
+        # With the notice of an allocation's end, the head drains Ray Train's nodes itself.
+        has_notice = self._turn.config.requeue and assignment and assignment.state == "stopping"
+        if (launch.draining or has_notice) and fault.process == RAYLET:
             # Draining the head stops only its raylet: the other nodes still need its GCS.
             launch.drained = True
             if launch.kind == "worker":

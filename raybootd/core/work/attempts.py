@@ -28,10 +28,15 @@ class Policy:
     join_timeout: float
     silence_timeout: float
     grace: float
+    retry_on: tuple[str, ...] = ()
 
     @property
     def lease(self) -> float:
         return LEASE * self.silence_timeout
+
+    def covers(self, status: int, out_of_memory: bool) -> bool:
+        """Whether --retry-on names that failure of the job's own."""
+        return any(word in self.retry_on for word in ("any", str(shell_code(status)), "oom" * out_of_memory))
 
     def final(self, attempt: int) -> bool:
         """Whether no other head could make another attempt."""
@@ -63,6 +68,8 @@ class ClusterFacts:
     cause: Fault | None = None
     # Nothing has moved for --stall-timeout.
     hung: Fault | None = None
+    # The kernel has killed the command itself for memory.
+    out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,7 @@ class SignalCommand:
 @dataclass(frozen=True)
 class Retry:
     reason: str
+    own_failure: bool = False
 
 
 Move = RecordClaim | StartCommand | SignalCommand | Retry
@@ -211,7 +219,7 @@ class Run(Struct):
             return []
         if self.phase == "stopping":
             text = f"{self.head}: the command {show_exit(facts.exit)} after {signal_name(facts.stop_signal)}"
-            return self._finish(Outcome(shell_code(facts.exit), text))
+            return self._finish(Outcome(shell_code(facts.exit), text, stopped=True))
         if self.status == 0 and self.attempt < policy.retries:
             return self._retry(str(facts.cause or self.abort))
         return self._finish(_lost(self.abort, facts.cause))
@@ -225,11 +233,19 @@ class Run(Struct):
             return self._retry(str(facts.cause or "Ray's head was lost"))
         if facts.session != self.session:
             return self._finish(_lost("Ray's head was lost", facts.cause))
-        return self._finish(self._command_ended(self.status, facts.cause))
+        outcome = self._command_ended(self.status, facts.cause)
+        out_of_memory = facts.out_of_memory or bool(facts.cause and facts.cause.oom)
+        if (
+            policy.covers(self.status, out_of_memory)
+            and self.attempt < policy.retries
+            and not facts.stop_signal
+        ):
+            return self._retry(outcome.reason, own_failure=True)
+        return self._finish(outcome)
 
-    def _retry(self, reason: str) -> list[Move]:
+    def _retry(self, reason: str, own_failure: bool = False) -> list[Move]:
         self.phase, self.deadline = "waiting", None
-        return [Retry(reason)]
+        return [Retry(reason, own_failure)]
 
     def _finish(self, outcome: Outcome) -> list[Move]:
         if self.claim is None:
@@ -275,7 +291,9 @@ class Run(Struct):
 
 def _stopped_early(facts: ClusterFacts) -> Outcome:
     return Outcome(
-        128 + facts.stop_signal, f"stopped by {signal_name(facts.stop_signal)} before the command began"
+        128 + facts.stop_signal,
+        f"stopped by {signal_name(facts.stop_signal)} before the command began",
+        stopped=True,
     )
 
 

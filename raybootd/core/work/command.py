@@ -55,6 +55,7 @@ class Command:
             config.join_timeout,
             config.silence_timeout,
             config.grace,
+            config.retry_on,
         )
         lease_began_by = (leadership and leadership.former_lease_began_by) or turn.now
         self.run = run or Run.take_over(
@@ -114,7 +115,9 @@ class Command:
 
     def decide(self) -> None:
         turn, seen, run = self._turn, self._turn.seen, self.run
-        if seen.cluster.killed_after is not None:
+        if seen.allocation.grace is not None:
+            self.policy = dataclasses.replace(self.policy, grace=seen.allocation.grace)
+        elif seen.cluster.killed_after is not None:
             self.policy = dataclasses.replace(self.policy, grace=turn.grace(seen.cluster.killed_after))
         if (
             seen.succession.wants_to_move
@@ -166,6 +169,9 @@ class Command:
                 if number:
                     turn.do(Signal(COMMAND, number))
                 self.jobs.signal(number or signal.SIGTERM)
+            case Retry(reason, own_failure=True):
+                turn.say(f"the command will run again, as --retry-on says: {reason}", "warning")
+                turn.ask(asks.Interrupted("retry", None, f"the command will run again: {reason}"))
             case Retry(reason):
                 if self._cause:
                     turn.ask(asks.Strike(self._cause))
@@ -178,6 +184,8 @@ class Command:
         if self._supervisor.stage(COMMAND) is Stage.ABSENT and assignment and assignment.session:
             count = self._turn.seen.cluster.ready
             env = {"RAYBOOTD_NODE_COUNT": str(count), "RAYBOOTD_ATTEMPT": str(self.run.attempt)}
+            if self._turn.config.requeue:
+                env["RAYBOOTD_ALLOCATION"] = str(self._turn.config.allocation)
             self._supervisor.start(Spawn(COMMAND, "command", self._turn.config.command, env, self._lease()))
 
     def _lease(self) -> Lease | None:
@@ -202,10 +210,10 @@ class Command:
         return not supervisor.copies_output or turn.waited_until(self._output_until)
 
     def _conclude(self, outcome: Outcome) -> None:
-        if self._turn.seen.cluster.outcome:
+        if self._turn.seen.cluster.outcome or self._turn.seen.allocation.settling:
             return
         if not (outcome.fault and outcome.fault.process == "command"):
-            self._turn.ask(asks.Conclude(outcome))
+            self._turn.ask(asks.Settle(outcome, by_head=True))
         elif not self._reading_log:
             self._reading_log = True
             self._turn.do(ReadCommandLog())
@@ -225,7 +233,7 @@ class Command:
             fault = replace(fault, node=node, text=f"{fault.text}: {error}")
         if outcome.code == 128 + signal.SIGKILL and self._out_of_memory:
             fault = replace(fault, oom="kernel", text=fault.text + BY_OOM_KILLER)
-        self._turn.ask(asks.Conclude(Outcome(outcome.code, str(fault), fault)))
+        self._turn.ask(asks.Settle(Outcome(outcome.code, str(fault), fault), by_head=True))
 
     def _confirmed_at(self) -> float:
         if self._turn.config.voters == 1:
@@ -269,7 +277,7 @@ class Command:
             )
         # With --on-missing, a host that was given up may yet be replaced.
         short = (cluster.hopeless or (cluster.too_many_out and not may_return)) and not turn.config.on_missing
-        return bool(short or seen.shutdown.failure) and (
+        return bool(short or seen.shutdown.failure or seen.allocation.too_few) and (
             cluster.everyone_came or turn.waited_until(turn.me.started + STRAGGLERS)
         )
 
@@ -298,7 +306,7 @@ class Command:
             session=self._session(),
             head_ready=bool(cluster.own_ready and seen.ray.head_node_id) and is_clear,
             hopeless=self._is_hopeless(),
-            stop_signal=cluster.stop_signal,
+            stop_signal=seen.allocation.signal if turn.config.requeue else cluster.stop_signal,
             exit=status,
             group_lives=lingers,
             lease_expired=bool(child and child.lease_expired),
@@ -307,6 +315,7 @@ class Command:
             roll_answered=answered,
             cause=self._cause,
             hung=hung,
+            out_of_memory=self._out_of_memory,
         )
 
     def _finding_that_keeps_a_node_out(self) -> Fault | None:

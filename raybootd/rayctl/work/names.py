@@ -58,7 +58,11 @@ CLIENT_SERVER = "ray.util.client.server"
 JOB_FINISHED = "Job finishes"
 
 SERVE_CONTROLLER, SERVE_PROXY = "ServeController", "ProxyActor"
-TRAIN_WORKER = "RayTrainWorker"
+TRAIN_WORKER, DRAIN_WATCHER = "RayTrainWorker", "PreemptionWatcher"
+KV_MODULE = "ray.experimental.internal_kv"
+REGISTER_CHECKPOINT = (
+    "ray.train.v2._internal.execution.checkpoint.checkpoint_manager:CheckpointManager.register_checkpoint"
+)
 # Each of Ray Train's workers calls this once for each report.
 TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
 # Detached actors that Ray's libraries leave behind for the next job. They hold nobody's work.
@@ -80,7 +84,7 @@ POLLED_CLASSES = (
     TRAIN_WORKER,
     "TrainController",
     "SynchronizationActor",
-    "PreemptionWatcher",
+    DRAIN_WATCHER,
     "DatasetManager",
     "NodeMonitor",
     SERVE_CONTROLLER,

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from raybootd.core.protocol.effects import Depth
 from raybootd.core.protocol.jobs import Failure, ObservedJob
 from raybootd.rayctl.rpc import Rpc
-from raybootd.rayctl.work import names, tables, tasks
+from raybootd.rayctl.work import checkpoints, names, tables, tasks
 from raybootd.rayctl.work.connection import Connection
 from raybootd.rayctl.work.jobs import Tables, assemble
 from raybootd.rayctl.work.output import FED, DriverLog, Output
@@ -51,6 +51,8 @@ class WorkReader:
         self._steps_until: float | None = None
         self._trainers = Counter[str]()
         self._supervised: set[str] = set()
+        # By Ray's id of each job for which Ray Train watches drains: when it last saved.
+        self._saved: dict[str, float | None] = {}
         # The lines of `feed` that have matched.
         self.fed = Steps()
 
@@ -135,6 +137,9 @@ class WorkReader:
         self._trainers = Counter(
             actor.job for actor in self._tables.actors if actor.kind == names.TRAIN_WORKER
         )
+        ids = sorted({actor.job for actor in self._tables.actors if actor.kind == names.DRAIN_WATCHER})
+        noted = await self._gcs.values(checkpoints.NAMESPACE.encode(), ids)
+        self._saved = {id: checkpoints.time_of(noted.get(id)) for id in ids}
 
     async def _find_orphans(self) -> None:
         """A job whose supervisor has died still reads as running, for as long as no job manager looks after it."""
@@ -214,6 +219,8 @@ class WorkReader:
         failures.sort(key=lambda failure: failure.time)
         return replace(
             job,
+            hears_drains=any(id in self._saved for id in job.ray_ids),
+            saved=max(filter(None, map(self._saved.get, job.ray_ids)), default=None),
             steps=steps.count,
             step_source=steps.source,
             stepped=steps.last,
