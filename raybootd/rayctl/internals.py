@@ -220,6 +220,12 @@ TRAIN_STEPS = Feature(
         *_in("train/v2/_internal/execution/checkpoint/sync_actor.py", *work.TRAIN_REPORT.split(".")),
     ),
 )
+TRAIN_NOTICE = Feature(
+    "under --requeue, Ray Train may hear no notice, or wait out its grace after it has saved",
+    (work.REGISTER_CHECKPOINT, work.KV_PUT),
+    _in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
+    since=(2, 61),
+)
 LOG_FILES = Feature(
     "Ray's own logs may be taken for a user's, and never be dropped from a full disk",
     texts=_in("_private/ray_constants.py", ":job_id:", ":task_name:", ":actor_name:"),
@@ -255,6 +261,7 @@ FEATURES = (
     USERS,
     LOST_HOSTS,
     OFF_THE_HEAD,
+    TRAIN_NOTICE,
 )
 
 # Options that `ray start --help` hides. One that this Ray lacks is left out, and Ray then chooses by itself.

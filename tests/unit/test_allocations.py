@@ -204,3 +204,13 @@ def test_what_scontrol_shows(fields, state, left):
     shown = dict(pair.split("=") for pair in f"StartTime=1000 EndTime=1600 Restarts=1 {fields}".split())
     found = slurm_job.read(shown, {"SLURM_RESTART_COUNT": "1"}, 1100)
     assert (found.state, found.left) == (state, left)
+
+
+def test_a_requeue_by_someone_else_is_not_taken_for_the_time_limit_nor_repeated():
+    world, _ = running()
+    world.slurm.state = "requeued"
+    world.slurm.signal(signal.SIGTERM)
+    assert (last_line(world, 75).startswith("Slurm took the allocation back"), world.slurm.requeues) == (
+        True,
+        [],
+    )

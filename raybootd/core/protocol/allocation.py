@@ -28,6 +28,7 @@ class Allocation(Struct, frozen=True, kw_only=True):
 class Notice(Struct, frozen=True):
     """The allocation is about to end. Times are by the monotonic clock, except for `wall`."""
 
+    cause: str
     given: float
     wall: float
     grace: float
@@ -38,6 +39,7 @@ class Notice(Struct, frozen=True):
 class AllocationMemory(Struct):
     announced: bool = False
     notice: Notice | None = None
-    # When this head first saw the command run, and whether that has got anywhere since.
+    # When this head first saw the command run, its last step in any attempt, and whether it has surely got on.
     began: float | None = None
+    moved_at: float | None = None
     progressed: bool = False

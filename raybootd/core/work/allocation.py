@@ -139,13 +139,15 @@ class Allocations:
         turn, attempt, memory = self._turn, self._turn.seen.attempt, self._memory
         if attempt.active and memory.began is None:
             memory.began = turn.now
+        if not memory.progressed:
+            memory.moved_at = attempt.moved_at or memory.moved_at
         if attempt.moved_at is not None and (
             turn.seen.work.output_moved_at or any(job.source in ("train", "pattern") for job in self._jobs())
         ):
             memory.progressed = True
 
     def _has_progressed(self) -> bool:
-        memory, moved_at = self._memory, self._turn.seen.attempt.moved_at
+        memory, moved_at = self._memory, self._memory.moved_at
         if memory.progressed or moved_at is None or memory.began is None:
             return memory.progressed
         until = memory.notice.given if memory.notice else self._short_since or self._turn.now
@@ -199,7 +201,7 @@ class Allocations:
         in_ray = seen.cluster.in_ray
         nodes = tuple(in_ray[name].node_id for name in sorted(hosts - {turn.name} or hosts) if name in in_ray)
         drains = bool(nodes and seen.ray.session and seen.attempt.running)
-        self._memory.notice = Notice(turn.now, turn.wall, grace, drains)
+        self._memory.notice = Notice(self._cause(), turn.now, turn.wall, grace, drains)
         text = f"{self._cause()}; the job has {show_duration(round(grace))} to save"
         turn.say(text, "warning")
         turn.record("notice", None, text)
@@ -225,7 +227,9 @@ class Allocations:
     def _cause(self) -> str:
         if self._seen.preempted:
             return "the job was preempted"
-        if self._seen.state == "requeued" and not self._memory.notice:
+        if self._memory.notice:
+            return self._memory.notice.cause
+        if self._seen.state == "requeued":
             return "Slurm took the allocation back"
         return "the time limit came"
 
