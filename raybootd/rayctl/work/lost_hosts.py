@@ -21,9 +21,9 @@ _DEAD = 1
 
 
 async def announce(gcs: Callable[[], Rpc | None], logs: Callable[[], str], disk: Lane) -> None:
-    """For as long as this node's Ray runs. `gcs` is None until it has joined; `logs` is its log folder."""
+    """For as long as this node's Ray runs. `gcs` is None until it has joined; `logs` is its log folder, once known."""
     while True:
-        if server := gcs():
+        if (server := gcs()) and logs():
             with contextlib.suppress(RayError, OSError):
                 await _follow(Connection(server), Path(logs()).with_name(FILE), disk)
         # A thousand agents lose their GCS at the same moment.
