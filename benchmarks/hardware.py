@@ -49,7 +49,7 @@ def marked_out(rounds: int) -> tuple[dict[str, list[float]], dict[str, float]]:
         watcher = next(pid for pid, command in net[1].processes().items() if "nvml_watch" in command)
         cost = json.loads(net[1].run(sys.executable, "-c", COST, watcher).stdout)
         faults = {
-            "an Xid": (lambda: gpus.xid(1, 79), lambda: None),
+            "an Xid": (lambda: gpus.xid(1, 79), lambda: until(gpus.reset)),
             "a lost GPU": (lambda: gpus.fail("lost", 1), lambda: gpus.mend("lost")),
             "a dead port": (lambda: port.set(active=False), lambda: port.set(active=True)),
             "a hung driver": (lambda: gpus.fail("hang"), lambda: gpus.mend("hang")),

@@ -222,7 +222,7 @@ TRAIN_STEPS = Feature(
 )
 TRAIN_NOTICE = Feature(
     "under --requeue, Ray Train may hear no notice, or wait out its grace after it has saved",
-    (work.REGISTER_CHECKPOINT, work.KV_PUT),
+    (work.REGISTER_CHECKPOINT, work.PYTHON_KV_PUT),
     _in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
     since=(2, 61),
 )

@@ -24,7 +24,7 @@ def _noting(register: Callable[..., Any]) -> Callable[..., Any]:
         result = register(*args, **options)
         with contextlib.suppress(Exception):  # the training must not fail for this
             job = sys.modules["ray"].get_runtime_context().get_job_id()
-            module, _, put = names.KV_PUT.partition(":")
+            module, _, put = names.PYTHON_KV_PUT.partition(":")
             getattr(sys.modules[module], put)(job, str(time.time()), namespace=NAMESPACE)
         return result
 

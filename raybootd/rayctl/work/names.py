@@ -59,7 +59,7 @@ JOB_FINISHED = "Job finishes"
 
 SERVE_CONTROLLER, SERVE_PROXY = "ServeController", "ProxyActor"
 TRAIN_WORKER, DRAIN_WATCHER = "RayTrainWorker", "PreemptionWatcher"
-KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
+PYTHON_KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
 REGISTER_CHECKPOINT = (
     "ray.train.v2._internal.execution.checkpoint.checkpoint_manager:CheckpointManager.register_checkpoint"
 )
