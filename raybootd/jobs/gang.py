@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
@@ -21,6 +22,7 @@ from raybootd.keeper import tree
 
 POLL = 0.5
 STOP_GRACE = 5.0
+_TORCHRUN = re.compile(rb"(^|[/\0])(torchrun|torch\.distributed\.run)\0")
 
 
 class Runner:
@@ -60,6 +62,11 @@ class Runner:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(POLL)
         return output, None if output else status
+
+    def runs_torchrun(self) -> bool:
+        processes = tree.everyone()
+        family = tree.with_descendants((p for p in processes if p.parent == os.getpid()), processes)
+        return any(_TORCHRUN.search(tree.command_line(process)) for process in family)
 
     def stop(self) -> None:
         if self._process:
@@ -169,12 +176,15 @@ class Gang:
         return self._finishing and not seat.started and seat.index >= self._minimum
 
     def _replace(self, seat: _Seat) -> None:
-        """Replica 0 is where the others meet, so they start again with it."""
+        """Replica 0 is where the others meet, so they start again with it.
+
+        Under torchrun they do so with any replica: it would start all workers anew itself, but only after
+        they have waited for the lost one, and only if its --max-restarts allows.
+        """
         _say(f"{seat.replica.name}: its node has died; starting it again")
-        again = [
-            other for other in self._seats.values() if other is seat or (seat.index == 0 and other.started)
-        ]
-        if seat.index == 0:
+        together = seat.index == 0 or (seat.started and self._meets_through_torchrun())
+        again = [other for other in self._seats.values() if other is seat or (together and other.started)]
+        if together:
             self._master = None
         self._dismiss([other for other in again if other is not seat])
         for other in again:
@@ -183,6 +193,12 @@ class Gang:
                 del self._seats[other.index]
             else:
                 self._hire(other)
+
+    def _meets_through_torchrun(self) -> bool:
+        first = self._seats.get(0)
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            return bool(first and first.started and ray.get(first.actor.runs_torchrun.remote()))
+        return False
 
     def _start_located(self) -> None:
         for seat in self._seats.values():
@@ -193,6 +209,8 @@ class Gang:
                     "MASTER_ADDR": host,
                     "MASTER_PORT": str(port),
                     "RAYBOOTD_REPLICA": str(seat.index),
+                    # Or torchrun's workers read the addresses of the last round from the store, and hang.
+                    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
                 }
                 seat.call, seat.started = (
                     seat.actor.start.remote(seat.replica.command, told | seat.replica.env),
