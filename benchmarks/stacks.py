@@ -5,7 +5,7 @@ import sys
 import time
 
 from benchmarks.report import save, spread, spreads
-from raybootd.core.work.stall import LOOK_PERIOD
+from raybootd.core.work.watched import LOOK_PERIOD
 from tests.hosts import NO_DASHBOARD, RAYBOOTD, Net, until
 
 ROUNDS = 7
@@ -52,14 +52,17 @@ def time_stacks() -> dict:
 
 
 def cost_of_the_watch() -> dict:
-    """The same job on one host, under `run`, which watches it, and under `serve`, which does not."""
+    """The same job on one host, watched at each look, and not looked at since --progress tells its steps."""
     with Net(1) as watched, Net(1) as unwatched:
         watched.everywhere("run", *NO_DASHBOARD, "--", sys.executable, "-c", JOB)
-        unwatched.serve(*NO_DASHBOARD)
-        unwatched[0].start(RAYBOOTD, "exec", "--", sys.executable, "-c", JOB)
+        printing = JOB.replace("time.sleep(0.5)", "time.sleep(0.5); print('step', step)")
+        unwatched.everywhere(
+            "run", *NO_DASHBOARD, "--progress", "^step ", "--", sys.executable, "-c", printing
+        )
         watched[0].raybootd("wait")
+        unwatched[0].raybootd("wait")
         until(lambda: busy_workers(watched) == busy_workers(unwatched) == 1, every=2)
-        agents = {"run": watched[0], "serve": unwatched[0]}
+        agents = {"without steps": watched[0], "with steps": unwatched[0]}
         pids = {name: host.pid("agent") for name, host in agents.items()}
 
         def used() -> dict[str, float]:
@@ -73,7 +76,7 @@ def cost_of_the_watch() -> dict:
             time.sleep(WINDOW)
             now = used()
             share = {name: (now[name] - before[name]) / WINDOW * 100 for name in agents}
-            rounds.append(share | {"the watch": share["run"] - share["serve"]})
+            rounds.append(share | {"the watch": share["without steps"] - share["with steps"]})
             before = now
     return spreads(rounds)
 

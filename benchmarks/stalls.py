@@ -6,6 +6,7 @@ With a --stall-timeout of a minute, the first word comes when it would come unas
 import json
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,10 +39,21 @@ def play(names: tuple[str, ...], seconds: int) -> dict[str, dict]:
     return results
 
 
+def slow_down(after: int = 40) -> dict[str, object]:
+    """What is said, and how soon, of a job whose last host falls to half speed."""
+    with Net(3) as net:
+        line = ("--progress", "^step ", *NO_DASHBOARD)
+        head, *_ = net.everywhere("run", *line, "--", "python", JOBS / "stalls.py", after, "slows")
+        head.says("of its pace", timeout=300)
+        began = next(float(line.split()[2]) for line in head.out.splitlines() if line.startswith("began "))
+        said = next(line for line in head.err.splitlines() if "of its pace" in line)
+        return {"said": said, "seconds": round(time.time() - began - after, 1)}
+
+
 def main(seconds: int = 60) -> None:
     with ThreadPoolExecutor() as pool:
         hangs, healthy = pool.map(play, (HANGS, HEALTHY), (seconds, seconds))
-    save("stalls", {"hangs": hangs, "healthy": healthy})
+    save("stalls", {"hangs": hangs, "healthy": healthy, "slow": slow_down()})
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import msgspec
 
 from raybootd.config.plan import Plan
 from raybootd.core.hostlist import expand
-from raybootd.core.protocol.messages import FORMAT, Find, Order, Sighting
+from raybootd.core.protocol.messages import FORMAT, Find, Message, Order, Sighting
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import chosen_by_user, outward
 from raybootd.host.folders import write_whole
@@ -75,13 +75,18 @@ class Directory:
             raise
 
     async def call_each(
-        self, agents: Mapping[str, Endpoint], path: str, kind: type[T], timeout: float
+        self,
+        agents: Mapping[str, Endpoint],
+        path: str,
+        kind: type[T],
+        timeout: float,
+        body: Message | None = None,
     ) -> tuple[dict[str, T], dict[str, str]]:
         """All at once. Returns the answers, and the reason for each node that gave none, both by name."""
 
         async def call(agent: Endpoint) -> T | RaybootdError:
             try:
-                return await self.client.call(*agent, path, Order(), kind, timeout)
+                return await self.client.call(*agent, path, body or Order(), kind, timeout)
             except RaybootdError as error:
                 return error
 

@@ -110,7 +110,7 @@ class Journal:
     def show_log(self, fault: Fault) -> None:
         if fault.log_tail and not self._json:
             lines = "".join(f"  | {line}\n" for line in fault.log_tail)
-            self._show(f"raybootd: the end of {fault.log} on {fault.node}:\n{lines}")
+            self._show(f"raybootd: the end of {fault.log} on {fault.node or 'the head'}:\n{lines}")
 
     def _show(self, text: str, stays: bool = True) -> None:
         erase = _ERASE_LINE if self._on_screen or not stays else ""

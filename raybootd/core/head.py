@@ -23,6 +23,7 @@ from raybootd.core.work.command import Command
 from raybootd.core.work.drains import Drains
 from raybootd.core.work.losses import Losses
 from raybootd.core.work.record import Record
+from raybootd.core.work.stall import Stalls
 from raybootd.core.work.unplaceable import Unplaceable
 
 # Some deciders look at every member, so a large cluster calls them less often.
@@ -60,6 +61,7 @@ class Head:
             self.command = Command(
                 turn, supervisor, was.run, was.command_ran_out_of_memory, was.earlier_jobs, was.awaited_jobs
             )
+        self.stalls = Stalls(turn)
         self.unplaceable = Unplaceable(turn)
         self.on_missing = OnMissing(turn, supervisor)
         self.succession = Succession(turn)
@@ -86,6 +88,7 @@ class Head:
             ("", self.rdma_ports),
             ("blame", self.history),
             *([("attempt", self.command)] if self.command else []),
+            ("stalls", self.stalls),
             ("", self.on_missing),
             ("", self.orders),
             *always,
@@ -101,6 +104,7 @@ class Head:
         if self.command:
             seen.attempt = self.command.view()
         seen.unplaceable, seen.gpus = self.unplaceable.view(), self.unplaceable.gpus
+        seen.stalls = self.stalls.view()
         seen.succession = self.succession.view()
 
     def depose(self) -> None:

@@ -52,7 +52,7 @@ from raybootd.core.work.attempts import ABORT_GRACE
 from raybootd.core.work.command import Command
 from raybootd.core.work.losses import Losses
 from raybootd.core.work.record import Record
-from raybootd.core.work.stall import Stall
+from raybootd.core.work.stall import Stalls
 from raybootd.core.work.unplaceable import Unplaceable
 
 # Deciders whose views still change after this many passes are undoing each other's work.
@@ -437,5 +437,5 @@ _ROUTES: Routes = {
     **_to_head(lambda head: head.unplaceable, Unplaceable.read),
     **_to_head(lambda head: head.command, Command.log_read),
     **_to_head(lambda head: head.command.jobs if head.command else None, AttemptJobs.jobs_ended),
-    **_to_head(lambda head: head.command.stall if head.command else None, Stall.sought),
+    **_to_head(lambda head: head.stalls, Stalls.sought),
 }

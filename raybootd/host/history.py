@@ -130,7 +130,7 @@ def spans(entries: list[Entry], until: float) -> list[Span]:
     changes = [
         (began(entry), entry.event, entry.message)
         for entry in entries
-        if interrupts(entry) or entry.event in ("working", "outcome")
+        if interrupts(entry) or (entry.event in ("working", "outcome") and not entry.job)
     ]
     found: list[Span] = []
     activity: Activity | None = None

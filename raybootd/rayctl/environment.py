@@ -15,7 +15,7 @@ from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
 from raybootd.rayctl import internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
-from raybootd.rayctl.work import checkpoints, dead_calls, placement, user
+from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, user
 
 LARGE_CLUSTER = 100
 
@@ -83,6 +83,7 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray swaps 127.0.0.1 for the host's address
     outage = 3600 if plan.settings.head_store else max(60, 6 * plan.settings.silence_timeout)
     defaults = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_gcs_rpc_server_reconnect_timeout_s": str(int(outage))}
+    env |= coroutines.VARIABLES
     env |= dead_calls.VARIABLES | (placement.VARIABLES if plan.settings.head_store else {})
     env |= checkpoints.VARIABLES if plan.settings.requeue else {}
     return env | _unless_set(defaults)

@@ -15,7 +15,7 @@ from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
 from raybootd.rayctl import no_node
 from raybootd.rayctl.node_variables import MARK
-from raybootd.rayctl.work import checkpoints, dead_calls, placement, user
+from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, user
 
 _REPLACED = {
     "RAY_REDIS_ADDRESS": "give --head-store to keep Ray's tables",
@@ -46,6 +46,7 @@ _OWN_VARIABLES = (
     ),
     user.VARIABLE,
     *checkpoints.VARIABLES,
+    *coroutines.VARIABLES,
     *dead_calls.VARIABLES,
     *placement.VARIABLES,
     no_node.VARIABLE,

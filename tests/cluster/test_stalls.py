@@ -18,6 +18,10 @@ def fetch(password):
 
 work = [fetch.options(label_selector={"raybootd/rank": rank}).remote("hunter" + "2") for rank in "01"]
 idle = ray.remote(num_cpus=0)(type("Idle", (), {})).remote()
+class Rollouts:
+    async def collect(self): await __import__("asyncio").Event().wait()
+rollouts = ray.remote(num_cpus=0, label_selector={"raybootd/rank": "0"})(Rollouts).remote()
+waits = rollouts.collect.remote()
 group = ray.util.placement_group([{"CPU": 8}] * 2)
 ray.get(work)
 """
@@ -34,11 +38,20 @@ class TestAStandingCluster:
             yield net
 
     def test_stacks_are_merged_and_hold_no_idle_worker_and_no_value(self, net):
-        text = until(lambda: "2 subprocesses" in (out := net[1].raybootd("stacks").stdout) and out, every=1)
+        def shown():
+            out = net[1].raybootd("stacks").stdout
+            return (
+                "2 subprocesses" in out
+                and "collect" in out
+                and re.sub(r"(worker on node0), pid \d+,", r"\1", out)
+            )
+
+        text = until(shown, every=1)
         assert sorted(line for line in text.splitlines() if not line.startswith(" ")) == [
+            "1 worker on node0 in Rollouts.collect (<string>:12)",
             "2 subprocesses on node[0-1] in decode (<string>:2)",
             "2 workers on node[0-1] in fetch (<string>:7)",
-            f"the driver on node0, pid {net.driver.pid}, in ray.get (<string>:12)",
+            f"the driver on node0, pid {net.driver.pid}, in ray.get (<string>:16)",
         ]
         answer = net[0].raybootd("stacks", "--json", "node1").stdout
         assert "hunter2" not in answer + text

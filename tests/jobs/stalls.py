@@ -90,12 +90,20 @@ class Rank:
                 return
             slow_step()
 
+    def slows(self, until, is_odd):
+        """From `until` on, the odd rank takes twice as long over a step."""
+        for step in itertools.count():
+            time.sleep(2 if is_odd and time.time() > until else 1)
+            self.group.all_reduce(self.torch.ones(1))
+            if is_odd:
+                print("step", step, flush=True)
+
 
 def play(name, seconds):
     nodes = sorted((n["Labels"]["raybootd/rank"] for n in ray.nodes() if n["Alive"]), key=int)
     ranks = [Rank.options(label_selector={"raybootd/rank": node}).remote() for node in nodes]
     ray.get([rank.__ray_ready__.remote() for rank in ranks])
-    address = f"tcp://{os.environ['RAYBOOTD_HEAD_ADDRESS']}:{29500 + (*HANGS, *HEALTHY).index(name)}"
+    address = f"tcp://{os.environ['RAYBOOTD_HEAD_ADDRESS']}:{29500 + (*HANGS, *HEALTHY, 'slows').index(name)}"
     joining = ranks[:-1] if name == "init" else ranks
     joined = [rank.join.remote(address, number, len(ranks)) for number, rank in enumerate(joining)]
     if name != "init":
@@ -108,6 +116,8 @@ def play(name, seconds):
         ray.get(ranks[-1].answer.remote())
     elif name in HANGS:
         ray.get([rank.hang.remote(name, rank is ranks[-1]) for rank in ranks])
+    elif name == "slows":
+        ray.get([rank.slows.remote(until, rank is ranks[-1]) for rank in ranks])
     elif name == "half_idle":
         ray.get([ranks[-1].silent.remote(until), ranks[0].__ray_ready__.remote()])
     elif name == "same_task":

@@ -21,7 +21,7 @@ from raybootd.core.protocol.messages import (
 )
 from raybootd.core.protocol.ray_names import GCS, RAYLET
 from raybootd.core.protocol.silence import PROBE_PERIOD, Probe
-from raybootd.core.protocol.stacks import NodeStacks
+from raybootd.core.protocol.stacks import ANYONE, Activity, NodeActivity, Sign
 from raybootd.core.ray.lifecycle import EXAM_PERIOD
 from raybootd.core.saved import Saved
 from tests.simulation.network import AGENT_PORT, NO_ANSWER
@@ -464,9 +464,9 @@ class Agent:
         self.later(0.005 if answers else 1.0, events.Diagnosed(effect.name, effect.fault, answers))
 
     def look_for_movement(self, effect):
-        answers = {name: self.world.stacks.get(name, NodeStacks(moved=True)) for name in effect.agents}
+        answers = {name: self.world.stacks.get(name, Activity(Sign.WORKS)) for name in effect.agents}
         silent = {name: "does not answer" for name, answer in answers.items() if answer is None}
-        answers = {name: answer for name, answer in answers.items() if answer}
+        answers = {name: NodeActivity({ANYONE: answer}) for name, answer in answers.items() if answer}
         self.later(0.3, events.MovementSought(effect, answers, silent, "stacks.log"))
 
     def await_gcs(self, effect, tries=20):

@@ -241,7 +241,7 @@ class Invariants:
     def verdict_given(self, fault):
         """It may be given long after the fault was seen, and is judged as of then."""
         causes = self.excuses.between(13, fault.time - 0.001, fault.time)
-        if not any(one.host.name == fault.node and fault.process in one.parts for one in causes):
+        if not any(fault.node in (one.host.name, "") and fault.process in one.parts for one in causes):
             raise Violation(13, f"the verdict is {fault}, but no such thing has happened there")
 
     def quarantined(self, host, quarantine):

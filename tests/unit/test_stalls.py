@@ -1,27 +1,33 @@
 """Merging stacks, judging what waits for resources, and the head's word on a job that stands still."""
 
 import os
+import socket
 import subprocess
 import sys
+import threading
 import time
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from raybootd import consent
 from raybootd.core.protocol import stacks
 from raybootd.core.protocol.demand import Bundle, Capacity, Condition, Request, never_met
-from raybootd.core.protocol.stacks import Frame, Group, NodeStacks, Stack
-from raybootd.host.stacks import loops, watch
+from raybootd.core.protocol.stacks import Activity, Frame, Group, Sign, Stack
+from raybootd.core.work.pace import Pace
+from raybootd.host.stacks import counters, descriptors, gpu, nccl, signs, watch
 from raybootd.host.stacks.processes import JobProcess
+from raybootd.host.stacks.threads import Thread
 from tests.conftest import need
-from tests.simulation.stories import attempts, blame_hang_on, exits, formed, said
+from tests.simulation.jobs import Job
+from tests.simulation.stories import ask, attempts, blame_hang_on, exits, formed, said
 
 
-def worker(node, function, collective=False, state="busy", line=1):
+def worker(node, function, collective=False, state="busy", line=1, waits=""):
     frames = tuple(Frame(function, "/code/train.py", line) for _ in range(stacks.MOST_FRAMES))
-    stack = Stack("worker", state, f"{function} (train.py:{line})", "Trainer", collective, frames)
-    return NodeStacks((Group(stack, 1, ((node, 4711),), node),))
+    stack = Stack("worker", state, f"{function} (train.py:{line})", "Trainer", collective, frames, waits)
+    return Activity(groups=(Group(stack, 1, ((node, 4711),), node),), pids=(4711,))
 
 
 def waiting(node):
@@ -41,58 +47,135 @@ def test_no_host_is_named_when_two_differ():
     assert stacks.combine(answers, {}).odd is None
 
 
-def test_a_worker_that_directs_the_others_is_not_the_odd_one():
-    director = worker("a1", "ray.get")
-    assert stacks.combine([director, worker("a2", "step"), worker("a3", "step")], {}).odd is None
-    ranks = [worker("a1", "backward"), worker("a2", "backward"), worker("a3", "load")]
-    assert stacks.combine([director, *ranks], {}).odd.nodes == "a3"
+def test_a_rank_that_only_stands_apart_is_not_named_and_one_that_leaves_the_others_on_their_gpus_is():
+    ranks = [worker("a1", "item"), worker("a2", "backward"), worker("a3", "backward")]
+    assert stacks.combine(ranks, {}).odd is None
+    ranks = [worker("a1", "item", waits="gpu"), worker("a2", "backward", waits="gpu")]
+    assert stacks.combine(ranks, {}).odd is None
+    assert stacks.combine([*ranks, worker("a3", "", state="idle")], {}).odd.nodes == "a3"
+    assert stacks.combine([*ranks, worker("a3", "ray.get", waits="ray")], {}).odd is None
 
 
-LIBRARY = """
-import hashlib, threading, time
-def train():
-    for step in range(10**9):
+HELPERS = """
+import hashlib, os, socket, subprocess, threading, time
+def start(target): (thread := threading.Thread(target=target, daemon=True)).start(); return thread
+def beat():
+    while True:
+        print("alive", flush=True)
         time.sleep(0.05)
-def update():
-    time.sleep(0.05)
-def solve():
-    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
-def wait():
-    while not threading.Event().wait(0.05):
-        pass
+def steps():
+    for step in range(999):
+        time.sleep(0.05)
+def spin(flag, tries=0):
+    while not flag.is_set():
+        tries += 1
+def download():
+    server = socket.create_server(("127.0.0.1", 0))
+    client = socket.create_connection(server.getsockname())
+    start(lambda peer=server.accept()[0]: [(peer.send(bytes(9999)), time.sleep(0.05)) for _ in range(999)])
+    while client.recv(99999): pass
+print(flush=True)
 """
+PROGRAMS = {
+    "threading.Event().wait()": Sign.NONE,
+    "start(beat); threading.Event().wait()": Sign.NONE,
+    "while True: pass": Sign.NONE,
+    "spin(threading.Event())": Sign.POLLS,
+    "while not os.path.exists('/no/such'): time.sleep(0.05)": Sign.POLLS,
+    "time.sleep(99999)": Sign.POLLS,
+    "time.sleep(99)": Sign.TIMER,
+    "steps()": Sign.TIMER,
+    "start(steps).join()": Sign.TIMER,
+    "(pair := socket.socketpair())[0].recv(1)": Sign.UNKNOWN,
+    "subprocess.run(['cat'])": Sign.UNKNOWN,
+    "sum(range(10**12))": Sign.WORKS,
+    "hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)": Sign.WORKS,
+    "download()": Sign.WORKS,
+}
+
+
+def looks_at(tmp_path, program):
+    (tmp_path / "job.py").write_text(HELPERS + program)
+    pipes, watching = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, watch.Watch()
+    with subprocess.Popen([sys.executable, tmp_path / "job.py"], **pipes) as process:
+        try:
+            process.stdout.readline()
+            for _ in range(3):
+                time.sleep(0.25)
+                found = watching.look("a", [JobProcess(process.pid, "worker", "", False, True)])
+        finally:
+            process.kill()
+    return found.by_owner[stacks.ANYONE]
+
+
+@pytest.mark.parametrize(("program", "sign"), PROGRAMS.items())
+def test_a_real_process_shows_the_sign_that_it_should(tmp_path, program, sign):
+    found = looks_at(tmp_path, program)
+    assert (found.sign, found.deadlocked) == (sign, program.endswith("Event().wait()"))
+
+
+def test_a_breakpoint_is_known_for_one(tmp_path):
+    found = looks_at(tmp_path, "breakpoint()\npass")
+    assert (found.sign, found.groups[0].stack.waits) == (Sign.UNKNOWN, "person")
 
 
 @pytest.mark.parametrize(
-    ("job", "moves"),
+    ("state", "uses_nccl", "sign"),
     [
-        ("def main(): library.train()\nmain()", True),
-        ("for step in range(10**9): library.update()", True),
-        ("def main():\n    for step in range(9): library.solve()\nmain()", True),
-        ("for step in range(10**9): library.wait()", False),
-        (
-            "def spin(flag):\n    while not flag:\n" + "        flag = not not flag\n" * 200 + "spin(False)",
-            False,
-        ),
+        ("works", True, Sign.WORKS),
+        ("idle", True, Sign.WORKS),
+        ("waits", True, Sign.NONE),
+        ("waits", False, Sign.UNKNOWN),
+        ("unknown", True, Sign.UNKNOWN),
     ],
-    ids=["its loop", "its step", "its call into C", "a wait", "a spin over many lines"],
 )
-def test_a_job_that_works_inside_a_library_moves_and_one_that_waits_or_spins_does_not(
-    tmp_path, monkeypatch, job, moves
-):
-    monkeypatch.setattr(watch, "COMPUTING_SHARE", 0.001)  # this machine may be busy
-    (packages := tmp_path / "site-packages").mkdir()
-    (packages / "library.py").write_text(LIBRARY)
-    (tmp_path / "job.py").write_text(f"import library\nprint(flush=True)\n{job}")
-    env, watching = os.environ | {"PYTHONPATH": str(packages)}, watch.Watch()
-    with subprocess.Popen([sys.executable, tmp_path / "job.py"], env=env, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        looks = []
-        for _ in range(6):
-            time.sleep(0.3)
-            looks.append(watching.look("a", [JobProcess(process.pid, "driver", "", False, True)]).moved)
-        process.kill()
-    assert all(looks[2:]) == moves
+def test_the_gpu_tells_what_a_thread_that_spins_in_one_call_does(state, uses_nccl, sign):
+    frames, busy = (Frame("step", "train.py", 1),), counters.Rates(cpu=1.0)
+    thread = signs.SeenThread(Thread(7, "", "", counters.Blocked(), frames, 0, frames, True), busy, False)
+    seen = signs.SeenProcess(
+        JobProcess(7, "worker", "", False, True), busy, [thread], gpu=state, uses_nccl=uses_nccl
+    )
+    assert signs.judge(seen).sign == sign
+
+
+def test_a_gpu_waits_if_it_is_in_use_with_no_memory_traffic_and_little_power():
+    readings = [(0, 0, 0.1), (100, 0, 0.17), (100, 30, 0.2), (100, 0, 0.9), (20, 0, 0.17)]
+    assert [gpu.state(*reading) for reading in readings] == ["idle", "waits", "works", "works", "works"]
+
+
+def test_the_kernel_counts_a_connections_bytes_for_its_process():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as client,
+        server.accept()[0] as peer,
+    ):
+        peer.sendall(bytes(5000))
+        client.recv(1)
+        inode = os.fstat(client.fileno()).st_ino
+        assert inode in descriptors.of(os.getpid()).sockets
+        assert descriptors.connections()[inode] == (5001, 1)  # the handshake counts as one
+
+
+NCCL_STATUS = """
+#0-0 (00000000000000aa) MISMATCH
+  Communicator ranks have different AllReduce operation counts
+  2 ranks have launched up to operation 12
+  Rank 0 -- GPU 0 managed by process 70 on node 10.0.0.1
+  Rank 1 -- GPU 0 managed by process 71 on node 10.0.0.2
+  Rank 2 has launched up to operation 11 -- GPU 0 managed by process 72 on node 10.0.0.3
+"""
+
+
+def test_nccl_is_asked_which_rank_is_behind(monkeypatch):
+    def answer():
+        with server.accept()[0] as caller:
+            caller.recv(99)
+            caller.sendall(NCCL_STATUS.encode())
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("NCCL_RAS_ADDR", f"127.0.0.1:{server.getsockname()[1]}")
+        threading.Thread(target=answer).start()
+        assert nccl.behind(nccl.status()) == {("10.0.0.3", 72)}
 
 
 def test_the_reply_stays_small_when_a_thousand_nodes_all_differ():
@@ -158,15 +241,6 @@ def test_a_request_that_only_waits_its_turn_is_not():
     assert never_met(asked, TWO_ZONES) == ""
 
 
-@pytest.mark.parametrize(
-    ("body", "verdict"),
-    [("for step in range(9):", "shows"), ("for self.step in range(9):", "hidden"), ("if self:", "hidden")],
-)
-def test_only_a_loop_that_counts_in_a_local_variable_shows_its_progress(tmp_path, body, verdict):
-    (tmp_path / "job.py").write_text(f"def train(self):\n    {body}\n        work()\n")
-    assert loops.progress([Frame("train", str(tmp_path / "job.py"), 3)]) == verdict
-
-
 def test_a_process_that_cannot_be_read_is_listed_as_such():
     """A program that is taken for Python, and is none, fails in py-spy as a forbidden one does."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
@@ -192,6 +266,27 @@ def test_under_yama_each_python_process_and_its_forks_consent_to_the_keeper(tmp_
 def hang(world, odd="node1"):
     blame_hang_on(world.hosts[int(odd[4:])])
     world.stacks = {host.name: waiting(host.name) for host in world.hosts} | {odd: worker(odd, "load_batch")}
+    for job in world.jobs:
+        job.stand_still()
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The jobs' steps come from --progress, each after `steps.seconds`."""
+
+    class Steps:
+        seconds, count, last, lag = 2.0, 0, None, 0.0
+
+    def as_observed(job, gcs, plain=Job.as_observed):
+        world = job.world
+        Steps.last = Steps.last or world.now
+        while Steps.last + Steps.seconds <= (job.stood_since or world.now - Steps.lag):
+            Steps.count, Steps.last = Steps.count + 1, Steps.last + Steps.seconds
+        known = {"steps": Steps.count, "stepped": Steps.last, "known_until": world.now - Steps.lag}
+        return replace(plain(job, gcs), step_source="pattern", **known)
+
+    monkeypatch.setattr(Job, "as_observed", as_observed)
+    return Steps
 
 
 def test_a_stall_is_said_once_ends_nothing_and_is_taken_back():
@@ -208,24 +303,110 @@ def test_a_stall_is_said_once_ends_nothing_and_is_taken_back():
     assert [code for code, _ in exits(world)] == [0, 0, 0]
 
 
-@pytest.mark.parametrize("answer", [None, NodeStacks(moved=True), NodeStacks(unsure=True)])
-def test_one_node_that_moves_or_cannot_be_read_rules_a_stall_out(answer):
+@pytest.mark.parametrize("answer", [None, Activity(Sign.WORKS)])
+def test_one_node_that_works_or_does_not_answer_rules_a_stall_out(answer):
     world, _ = formed(mode="run", command_seconds=200, stall_timeout=30)
     hang(world)
     world.stacks["node2"] = answer
     world.pass_time(220)
+    assert (said(world, " for 30s"), [code for code, _ in exits(world)]) == ([], [0, 0, 0])
+
+
+@pytest.mark.parametrize("sign", [Sign.POLLS, Sign.TIMER, Sign.UNKNOWN])
+def test_a_doubt_is_said_with_its_reason_and_ends_nothing(sign):
+    world, _ = formed(mode="run", command_seconds=200, stall_timeout=30)
+    hang(world)
+    world.stacks["node2"] = replace(waiting("node2"), sign=sign, reason="it does so")
+    world.pass_time(220)
+    assert said(world, "cannot tell whether it is stuck, since it does so; --progress would tell") == [
+        "node0"
+    ]
+    assert [code for code, _ in exits(world)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("sign", "code"), [(Sign.POLLS, 69), (Sign.TIMER, 0), (Sign.WORKS, 0)])
+def test_where_steps_are_known_polling_is_no_excuse_and_work_is(steps, sign, code):
+    world, _ = formed(mode="run", command_seconds=200, stall_timeout=30)
+    world.pass_time(30)
+    hang(world)
+    world.stacks["node2"] = replace(waiting("node2"), sign=sign, reason="it computes")
+    world.pass_time(220)
+    assert [code for code, _ in exits(world)] == [code] * 3
+    assert bool(said(world, "has made no step for")) == (sign is Sign.WORKS)
+
+
+@pytest.mark.parametrize(("seconds", "lag"), [(2.0, 100.0), (25.0, 0.0)])
+def test_steps_that_are_known_late_or_come_seldom_are_no_stall(steps, seconds, lag):
+    steps.seconds = seconds
+    world, _ = formed(mode="run", command_seconds=400, stall_timeout=20)
+    world.pass_time(80)
+    steps.lag, world.stacks = lag, {host.name: waiting(host.name) for host in world.hosts}
+    world.pass_time(340)
     assert (said(world, "nothing has moved"), [code for code, _ in exits(world)]) == ([], [0, 0, 0])
 
 
-def test_a_process_that_cannot_be_read_is_named_once_as_the_reason_for_silence():
-    world, _ = formed(mode="run", command_seconds=400)
+def test_a_job_at_a_breakpoint_is_said_and_left():
+    world, _ = formed(mode="run", command_seconds=200, stall_timeout=30)
     hang(world)
-    unreadable = Group(Stack("driver", "unreadable", "permission is denied"), 1, (("node0", 7),), "node0")
-    world.stacks["node0"] = NodeStacks((unreadable,), unsure=True)
+    world.stacks["node1"] = replace(
+        worker("node1", "step", waits="person"), sign=Sign.UNKNOWN, reason="waits"
+    )
+    world.pass_time(220)
+    assert (said(world, "waits at a breakpoint"), [code for code, _ in exits(world)]) == (
+        ["node0"],
+        [0, 0, 0],
+    )
+
+
+def test_under_serve_a_job_that_hangs_is_named_and_left():
+    world, _ = formed(mode="serve", stall_timeout=30)
+    raylets = [raylet for raylet in world.ray.raylets if raylet.name == "ray"]
+    job = Job(raylets[0], raylets, 400)
+    hang(world)
+    world.pass_time(75)
+    assert ask(world, "status").stalled.startswith(
+        "nothing has moved in job job0 for 1m: 2 workers in all_reduce"
+    )
     world.pass_time(200)
-    assert [line for _, _, line in world.lines if "move" in line] == [
-        "cannot tell whether the job moves: the driver on node0, pid 7, cannot be read: permission is denied"
-    ]
+    assert job.runs
+
+
+@pytest.mark.parametrize(("behind", "ranks"), [((), [0, 1]), ((99,), [0, 1]), ((8,), [0, 2])])
+def test_under_nccl_a_host_is_swapped_only_if_nccl_names_a_rank_of_the_jobs(behind, ranks):
+    world, _ = formed(mode="run", minimum=2, maximum=2, retries=1, command_seconds=400, stall_timeout=30)
+    hang(world)
+    behind = tuple(("10.9.9.9", pid) for pid in behind)
+    world.stacks = {
+        "node0": replace(worker("node0", "item", waits="gpu"), behind=behind),
+        "node1": replace(worker("node1", "backward", waits="gpu"), pids=(8,)),
+    }
+    world.pass_time(55)
+    assert (len(attempts(world)), [host.rank for host in world.ready()]) == (2, ranks)
+
+
+@pytest.mark.parametrize("has_culprit", [True, False])
+def test_a_fall_to_half_speed_is_said_once_with_the_host_if_one_stands_out(steps, has_culprit):
+    world, _ = formed(mode="run", command_seconds=600)
+    world.pass_time(60)
+    steps.seconds, busy = 4.0, replace(worker("node1", "step"), crowded="its work waits for a core")
+    world.stacks = {host.name: waiting(host.name) for host in world.hosts} | (
+        {"node1": busy} if has_culprit else {}
+    )
+    world.pass_time(60)
+    who = "the others wait for node1; its work waits for a core" if has_culprit else "no host stands out"
+    assert said(world, f"with 4s for a step in place of 2s: {who}") == ["node0"]
+    assert ask(world, "census").slow
+    steps.seconds = 2.0
+    world.pass_time(60)
+    assert (said(world, "is back at its pace"), ask(world, "census").slow) == (["node0"], False)
+
+
+@pytest.mark.parametrize("seconds", [[1, 3, 9, 2, 14, 1, 1, 5], [1] * 30 + [20], [1] * 10 + [3] * 10])
+def test_steps_that_vary_by_design_are_not_slow(seconds):
+    pace, now = Pace(), 0.0
+    for count, step in enumerate(seconds * 20):
+        pace.step(now := now + step, count)
+        assert not pace.is_slow
 
 
 def test_a_timeout_moves_the_next_attempt_to_the_spare_and_the_last_ends_all():

@@ -146,7 +146,8 @@ class Metrics(Collector):
             "cluster_state", "1 for the cluster's state.", "state", {s: s == state for s in _CLUSTER_STATES}
         )
         yield _gauge("cluster_minimum_nodes", "Nodes needed to be ready.", self._context.plan.minimum)
-        yield _gauge("job_stalled", "1 while nothing in the command's attempt moves.", census.stalled)
+        yield _gauge("job_stalled", "1 while some job shows no progress.", census.stalled)
+        yield _gauge("job_slow", "1 while some job runs well below its own pace.", census.slow)
         yield _gauge(
             "unplaceable_request",
             "1 while work waits for what the cluster cannot give.",

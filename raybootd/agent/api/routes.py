@@ -31,7 +31,7 @@ from raybootd.core.protocol.messages import (
     Target,
     VoterRequest,
 )
-from raybootd.core.protocol.stacks import Stacks
+from raybootd.core.protocol.stacks import Look, Stacks
 from raybootd.errors import RaybootdError
 from raybootd.host.addresses import LOOPBACK
 from raybootd.host.checks import Finding
@@ -84,7 +84,7 @@ class Routes:
         server.signed("POST", "/v1/wait", Order, self._wait)
         server.signed("POST", "/v1/stacks", Order, functools.partial(self._ask_head, "stacks", Stacks))
         server.signed("POST", "/v1/own-stacks", Order, self.stacks.own_stacks)
-        server.signed("POST", "/v1/movement", Order, self.stacks.own_movement)
+        server.signed("POST", "/v1/activity", Look, self.stacks.own_activity)
         server.signed("POST", "/v1/own-events", Order, functools.partial(history.own, context))
         server.signed("POST", "/v1/signal-job", SignalJob, self._signal_job)
         server.signed("POST", "/v1/settings", Order, self._settings)

@@ -3,26 +3,28 @@
 import contextlib
 import datetime
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from raybootd.agent.context import Context, Handlers
 from raybootd.core.cluster.orders import AskNodes
 from raybootd.core.processes.supervisor import COMMAND
-from raybootd.core.protocol.effects import Endpoint, LookForMovement, SaveStacks
+from raybootd.core.protocol.effects import LookForMovement, SaveStacks
 from raybootd.core.protocol.events import MovementSought
 from raybootd.core.protocol.messages import Order
-from raybootd.core.protocol.stacks import NodeStacks, Stacks, combine
+from raybootd.core.protocol.stacks import Look, NodeActivity, NodeStacks, Stacks, combine
 from raybootd.errors import RaybootdError
 from raybootd.host.threads import Lane
 
 if TYPE_CHECKING:
-    from raybootd.host.stacks.processes import JobProcess
+    from raybootd.host.stacks.processes import JobProcess, Owners
     from raybootd.host.stacks.watch import Watch
 
 # Above the lane's own limit on a read, so that a node can still say that it has run out of time.
 CALL_LIMIT = 14.0
 LOG = "stacks.log"
+T = TypeVar("T")
 
 
 class StackReader:
@@ -32,50 +34,61 @@ class StackReader:
         self._context = context
         # /proc can block on a process that hangs in the kernel.
         self._lane = Lane()
-        self._watch: Watch | None = None
+        self._watch: tuple[Watch, Owners] | None = None
         self.handlers: Handlers = {LookForMovement: self._look_for_movement, SaveStacks: self._save}
 
     # On every node
 
     async def own_stacks(self, order: Order) -> NodeStacks:
-        """A driver that a user has started is shown here, but its movement is not the command's."""
-        from raybootd.host.stacks import processes, watch
-
-        logs = self._context.folders.ray_temp("ray") / "session_latest" / "logs"
-        return await self._read(
-            lambda name, found: watch.stacks(name, found + processes.other_drivers(os.getppid(), logs))
-        )
-
-    async def own_movement(self, order: Order) -> NodeStacks:
         from raybootd.host.stacks import watch
 
-        self._watch = self._watch or watch.Watch()
-        return await self._read(self._watch.look)
+        return await self._read(watch.stacks)
 
-    async def _read(self, read: Callable[[str, "list[JobProcess]"], NodeStacks]) -> NodeStacks:
-        from raybootd.host.stacks.processes import find
+    async def own_activity(self, look: Look) -> NodeActivity:
+        from raybootd.host.stacks import processes, watch
+        from raybootd.rayctl.work import names
 
-        name = self._context.snapshot.name
+        self._watch = self._watch or (
+            watch.Watch({*names.POLLED_CLASSES, "JobSupervisor"}),
+            processes.Owners(),
+        )
+        watching, owners = self._watch
+
+        def read(name: str, found: "list[JobProcess]") -> NodeActivity:
+            wanted = [
+                process for process in owners.mark(found, self._ray_logs) if process.owner in look.owners
+            ]
+            return watching.look(name, wanted, look.in_full)
+
+        return await self._read(read)
+
+    @property
+    def _ray_logs(self) -> Path:
+        return self._context.folders.ray_temp("ray") / "session_latest" / "logs"
+
+    async def _read(self, read: Callable[[str, "list[JobProcess]"], T]) -> T:
+        from raybootd.host.stacks.processes import find, other_drivers
+
+        name, keeper, logs = self._context.snapshot.name, os.getppid(), self._ray_logs
         children = {name: child.pid for name, child in self._context.keeper.children.items()}
         try:
-            return await self._lane.run(lambda: read(name, find(os.getppid(), children, "ray", COMMAND)))
+            return await self._lane.run(
+                lambda: read(name, find(keeper, children, "ray", COMMAND) + other_drivers(keeper, logs))
+            )
         except TimeoutError:
             raise RaybootdError("its processes cannot be read in time") from None
 
     # On the head
 
     async def gather(self, nodes: AskNodes) -> Stacks:
-        answers, silent = await self._ask("/v1/own-stacks", nodes.agents)
+        call_each = self._context.directory.call_each
+        answers, silent = await call_each(nodes.agents, "/v1/own-stacks", NodeStacks, CALL_LIMIT)
         return combine(answers.values(), silent | nodes.silent)
 
     async def _look_for_movement(self, effect: LookForMovement) -> MovementSought:
-        answers, silent = await self._ask("/v1/movement", effect.agents)
+        call_each, look = self._context.directory.call_each, Look(effect.owners, effect.in_full)
+        answers, silent = await call_each(effect.agents, "/v1/activity", NodeActivity, CALL_LIMIT, look)
         return MovementSought(effect, answers, silent, str(self._context.folders.logs / LOG))
-
-    async def _ask(
-        self, path: str, agents: Mapping[str, Endpoint]
-    ) -> tuple[dict[str, NodeStacks], dict[str, str]]:
-        return await self._context.directory.call_each(agents, path, NodeStacks, CALL_LIMIT)
 
     async def _save(self, effect: SaveStacks) -> None:
         def append() -> None:

@@ -19,6 +19,7 @@ from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
 
 LOOK_LIMIT = 8.0
+MOST_STALLS = 5
 # A loss of work this soon after an incident has healed is part of it.
 SAME_INCIDENT = 15.0
 
@@ -30,6 +31,7 @@ class Census(Struct, frozen=True):
     nodes: dict[str, int]
     failover_possible: bool
     stalled: bool
+    slow: bool
     waits_in_vain: bool
     drained_voters: int
     gpus: float
@@ -151,7 +153,7 @@ class Orders:
             self._rendezvous.progress,
             session.id if session else None,
             self._turn.seen.unplaceable or None,
-            stall.text if (stall := self._turn.seen.attempt.stall) else None,
+            "\n".join(fault.text for fault in self._turn.seen.stalls.faults[:MOST_STALLS]) or None,
         )
 
     def census(self, order: Order) -> Census:
@@ -159,7 +161,7 @@ class Orders:
         nodes = Counter("spare" if row.role == "spare" else row.state for row in summary.statuses(roster))
         nodes["missing"] = len(set(roster.absent().values()) - roster.drained)
         seen = self._turn.seen
-        troubles = bool(seen.attempt.stall), bool(seen.unplaceable)
+        troubles = bool(seen.stalls.faults), seen.stalls.slow, bool(seen.unplaceable)
         voters = self._turn.config.expected[: self._turn.config.voters]
         drained = len(roster.drained.intersection(voters))
         return Census(
@@ -203,8 +205,8 @@ class Orders:
         outcome, verdict = self._rendezvous.outcome, self._turn.seen.blame
         if outcome:
             return Answer(True, fault=outcome.fault)
-        if self._turn.seen.attempt.stall and (verdict.healed is not None or not verdict.cause):
-            return Answer(True, fault=self._turn.seen.attempt.stall)
+        if self._turn.seen.stalls.faults and (verdict.healed is not None or not verdict.cause):
+            return Answer(True, fault=self._turn.seen.stalls.faults[0])
         losses = self._turn.seen.losses
         unexplained = (
             verdict.fault is None

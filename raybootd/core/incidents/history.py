@@ -123,7 +123,7 @@ class History:
                 asks.Interrupted("degraded", None, f"the cluster is degraded: {cluster.progress}")
             )
         self._cluster_state = cluster.state
-        if not (self._working or cluster.outcome or seen.attempt.stall) and seen.attempt.running:
+        if not (self._working or cluster.outcome or seen.stalls.of_attempt) and seen.attempt.running:
             self._see_if_it_works()
 
     def _see_if_it_works(self) -> None:

@@ -272,10 +272,12 @@ class ReadDemand(Effect, frozen=True):
 
 
 class LookForMovement(Effect, frozen=True):
-    """Ask these nodes, by name, whether the job's processes have moved. Answered by `MovementSought`."""
+    """Ask these nodes, by name, what those owners' processes have done. Answered by `MovementSought`."""
 
     agents: dict[str, Endpoint]
-    everyone: bool
+    owners: tuple[str, ...]
+    # Every process is read, and what may slow them.
+    in_full: bool
 
 
 class SaveStacks(Effect, frozen=True):

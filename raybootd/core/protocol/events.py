@@ -19,7 +19,7 @@ from raybootd.core.protocol.messages import (
     VoterRequest,
 )
 from raybootd.core.protocol.silence import Probe
-from raybootd.core.protocol.stacks import NodeStacks
+from raybootd.core.protocol.stacks import NodeActivity
 
 
 class Event(Struct, frozen=True):
@@ -230,7 +230,7 @@ class DemandRead(Event, frozen=True):
 
 class MovementSought(Event, frozen=True):
     asked: effects.LookForMovement
-    answers: dict[str, NodeStacks]
+    answers: dict[str, NodeActivity]
     # For each node that gave no answer, the reason.
     silent: dict[str, str]
     # Where `SaveStacks` writes.

@@ -26,6 +26,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
 class Fault(Message, frozen=True):
     """One thing that broke."""
 
+    # Empty for a hang that is put down to no host.
     node: str
     process: str
     text: str
@@ -43,7 +44,7 @@ class Fault(Message, frozen=True):
     log_tail: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return f"{self.node}: {self.text}"
+        return f"{self.node}: {self.text}" if self.node else self.text
 
 
 class Outcome(Message, frozen=True):

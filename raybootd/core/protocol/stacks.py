@@ -1,5 +1,6 @@
 """Python stacks from many processes: merging those that are alike, finding the odd one, and putting them in words."""
 
+import enum
 from collections.abc import Iterable
 from typing import Literal
 
@@ -12,6 +13,17 @@ MOST_GROUPS = 40
 MOST_FRAMES = 30
 
 ProcessKind = Literal["driver", "worker", "subprocess"]
+# What a thread waits for; empty if it runs, or if that cannot be made out.
+Wait = Literal[
+    "", "collective", "gpu", "ray", "lock", "threads", "coroutines", "timer", "program", "service", "clients", "person"
+]  # fmt: skip
+
+# A process's owner is Ray's id of its job, or one of these three.
+ANYONE, COMMAND = "", "command"
+
+
+def below_supervisor(pid: int) -> str:
+    return f"supervisor {pid}"
 
 
 class Frame(Message, frozen=True):
@@ -32,6 +44,13 @@ class Stack(Message, frozen=True):
     in_collective: bool = False
     # The innermost comes first.
     frames: tuple[Frame, ...] = ()
+    waits: Wait = ""
+    # Its thread is not the one that runs the driver or the call.
+    is_helper: bool = False
+
+    @property
+    def waits_for_peers(self) -> bool:
+        return self.in_collective or self.waits == "gpu"
 
 
 class Group(Message, frozen=True):
@@ -46,12 +65,54 @@ class Group(Message, frozen=True):
 
 
 class NodeStacks(Message, frozen=True):
-    """One node's answer. When it is asked whether its processes have moved and they have, it sends no stacks."""
-
     groups: tuple[Group, ...] = ()
-    moved: bool = False
-    # Some process could not be read, or this is the first look in a while, so stillness is not proven.
-    unsure: bool = False
+
+
+class Sign(enum.IntEnum):
+    """What a process shows of life. Of several, the highest counts."""
+
+    NONE = 0
+    # It asks again and again for something that does not come.
+    POLLS = 1
+    # It sleeps, or does next to nothing, on its way to an end.
+    TIMER = 2
+    # It may be waiting for work that cannot be seen from here.
+    UNKNOWN = 3
+    WORKS = 4
+
+
+class Activity(Message, frozen=True):
+    """What one owner's processes on one node have done since the last look."""
+
+    sign: Sign = Sign.NONE
+    # That sign in words, such as "the driver on gpu01, pid 7, computes".
+    reason: str = ""
+    # If it works, some may be left out.
+    groups: tuple[Group, ...] = ()
+    # A worker waits for a lock that nothing in its process is going to release.
+    deadlocked: bool = False
+    # A worker has been found in one call after another.
+    takes_calls: bool = False
+    serves: bool = False
+    # The ranks that NCCL says are behind their peers, by address and pid. They may be another job's.
+    behind: tuple[tuple[str, int], ...] = ()
+    # The pids of its workers, by which NCCL's answer is known to be about this job.
+    pids: tuple[int, ...] = ()
+    # What may slow it on this host, in words.
+    throttled: str = ""
+    crowded: str = ""
+    links: str = ""
+
+
+class Look(Message, frozen=True):
+    """The head's question, as in `LookForMovement`."""
+
+    owners: tuple[str, ...] = ()
+    in_full: bool = False
+
+
+class NodeActivity(Message, frozen=True):
+    by_owner: dict[str, Activity]
 
 
 class Stacks(Message, frozen=True):
@@ -98,22 +159,19 @@ def combine(answers: Iterable[NodeStacks], silent: dict[str, str]) -> Stacks:
 
 
 def _odd(groups: list[Group]) -> Group | None:
-    workers = [group for group in groups if group.stack.kind != "driver"]
-    busy = [group for group in workers if group.stack.state == "busy"]
-    waiting = {group.stack.name for group in busy if group.stack.in_collective}
-    likeliest_first = (
-        [group for group in groups if group.stack.state == "stopped"],
-        [group for group in busy if group.stack.name in waiting and not group.stack.in_collective],
-        # It has skipped the collective in which its peers wait.
-        [group for group in workers if group.stack.name in waiting and group.stack.state == "idle"],
-        # One that only waits for Ray's results directs the others, as a driver does.
-        [group for group in busy if not group.stack.where.startswith(("ray.get ", "ray.wait "))] or busy,
-    )
-    for suspects in likeliest_first:
-        on_one_host = [group for group in suspects if group.nodes == group.examples[0][0]]
-        if len({group.nodes for group in on_one_host}) == 1:
-            return on_one_host[0]
-    return None
+    """To stand apart is not enough, since a rank 0 that logs does. Its peers must be seen to wait, and it not."""
+    stacks = [(group, group.stack) for group in groups if not group.stack.is_helper]
+    waiting = {stack.name for _, stack in stacks if stack.waits_for_peers}
+    suspects = [group for group, stack in stacks if stack.state == "stopped"] or [
+        group
+        for group, stack in stacks
+        if stack.kind == "worker" and stack.name in waiting and not stack.waits_for_peers
+    ]
+    if not suspects or any(group.nodes != suspects[0].examples[0][0] for group in suspects):
+        return None
+    # One that waits for Ray's results, or cannot be read, may itself be held up from elsewhere.
+    known = [group for group in suspects if group.stack.waits != "ray" and group.stack.state != "unreadable"]
+    return min(known, key=lambda group: group.stack.state == "idle", default=None)
 
 
 def describe(group: Group, with_nodes: bool = True) -> str:
@@ -134,11 +192,15 @@ def describe(group: Group, with_nodes: bool = True) -> str:
 
 
 def summary(stacks: Stacks) -> str:
-    """The largest group and the odd one, for one line."""
-    others = [group for group in stacks.groups if group != stacks.odd]
-    largest = sorted(others, key=lambda group: (group.stack.kind == "worker", group.count))[-1:]
-    odd = [describe(stacks.odd)] if stacks.odd else []
-    return "; ".join([*(describe(group, with_nodes=False) for group in largest), *odd])
+    """For one line: the largest group, and the odd one or else another that tells most."""
+
+    def tells(group: Group) -> tuple[bool, ...]:
+        stack = group.stack
+        return not stack.is_helper, stack.waits != "ray", stack.kind == "worker"
+
+    others = sorted((g for g in stacks.groups if g != stacks.odd), key=lambda g: (tells(g), g.count))
+    second = [stacks.odd] if stacks.odd else [g for g in others[:-1] if all(tells(g)[:2])][:1]
+    return "; ".join([*(describe(g, with_nodes=False) for g in others[-1:]), *map(describe, second)])
 
 
 def render(stacks: Stacks) -> list[str]:

@@ -341,8 +341,18 @@ class AttemptView(View, frozen=True, kw_only=True):
     moved_at: float | None = None
     # Another head could take the run over now.
     can_move: bool = True
-    # What was said of an attempt in which nothing moves.
-    stall: Fault | None = None
+
+
+class StallsView(View, frozen=True, kw_only=True):
+    """work/stall.py"""
+
+    # What was said of each job in which nothing moves, and of the attempt if it is one of them.
+    faults: tuple[Fault, ...] = ()
+    of_attempt: Fault | None = None
+    # The number of the attempt that --stall-timeout ends, and when it last moved.
+    timed_out: int | None = None
+    moved_at: float = -math.inf
+    slow: bool = False
 
 
 class AllocationView(View, frozen=True, kw_only=True):
@@ -392,6 +402,7 @@ class Views(Struct, kw_only=True):
     may_drain: frozenset[str] = frozenset()
     blame: BlameView = BlameView()
     attempt: AttemptView = AttemptView()
+    stalls: StallsView = StallsView()
     # work/unplaceable.py: a wait for resources that cannot end, in words; and the GPUs that Ray has.
     unplaceable: str = ""
     gpus: float = 0.0

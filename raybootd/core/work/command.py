@@ -24,10 +24,11 @@ from raybootd.core.work.attempts import (
     SignalCommand,
     StartCommand,
 )
-from raybootd.core.work.stall import Stall
 
 LAST_OUTPUT = 1.0
 LOOK_AGAIN = 0.25
+# A job may still move for this long after the fault that makes it hang.
+DYING_BREATH = 10.0
 # Blame waits this long for GCS to say what the attempt held.
 LOOK_LIMIT = 5.0
 # A job that has made no step for this long, with too many nodes in quarantine, is taken to wait for them.
@@ -69,7 +70,7 @@ class Command:
         self._leased_until = 0.0
         self._output_until: float | None = None
         self._reading_log = False
-        self.jobs, self.stall = AttemptJobs(turn, earlier_jobs, awaited_jobs), Stall(turn)
+        self.jobs = AttemptJobs(turn, earlier_jobs, awaited_jobs)
         # When the command was seen to have failed, and the fault that was last put to the run as the cause.
         self._failed_at: float | None = None
         self._cause: Fault | None = None
@@ -88,7 +89,6 @@ class Command:
             jobs=frozenset(job.id for job in self.jobs.own),
             moved_at=self._moved_at,
             can_move=self._is_idle and (not self._has_claim or bool(confirmed and confirmed.over)),
-            stall=self.stall.fault if run.phase == "running" else None,
         )
 
     def kept(self) -> dict[str, object]:
@@ -144,7 +144,6 @@ class Command:
         if run.phase == "running":
             self._keep_running()
             self.jobs.decide()
-            self.stall.decide()
         elif run.phase in ("stopping", "aborting"):
             self.jobs.pass_signal_on(everyones=run.phase == "stopping")
         elif run.phase in ("waiting", "recording", "done") and self._cleared() and run.outcome:
@@ -163,7 +162,7 @@ class Command:
                 turn.ask(asks.AttemptBegan())
                 self._out_of_memory, self._output_until = False, None
                 self.jobs = AttemptJobs(turn, [job.id for job in turn.seen.work.jobs], [])
-                self.stall, self._failed_at = Stall(turn), None
+                self._failed_at = None
             case SignalCommand(number, reason):
                 turn.say(f"signalling the command: {reason}", "warning")
                 if number:
@@ -173,7 +172,7 @@ class Command:
                 turn.say(f"the command will run again, as --retry-on says: {reason}", "warning")
                 turn.ask(asks.Interrupted("retry", None, f"the command will run again: {reason}"))
             case Retry(reason):
-                if self._cause:
+                if self._cause and self._cause.node:
                     turn.ask(asks.Strike(self._cause))
                 turn.say(f"the cluster failed first, so the command will run again: {reason}", "warning")
                 turn.ask(asks.Interrupted("retry", None, f"the command will run again: {reason}"))
@@ -284,7 +283,11 @@ class Command:
     def _facts(self) -> ClusterFacts:
         turn, run, seen, cluster = self._turn, self.run, self._turn.seen, self._turn.seen.cluster
         child, (status, lingers) = self._supervisor.children.get(COMMAND), self._exit()
-        hung = self.stall.fault if self.stall.timed_out and run.phase in ("running", "aborting") else None
+        hung = (
+            seen.stalls.of_attempt
+            if seen.stalls.timed_out == run.attempt and run.phase in ("running", "aborting")
+            else None
+        )
         answered = False
         if run.phase == "roll call":
             looked = self._has_looked()
@@ -327,8 +330,8 @@ class Command:
 
     def _earlier_fault(self) -> Fault | None:
         """A fault that the job has outlived does not explain a later hang."""
-        verdict = self._turn.seen.blame
-        outlived = self.stall.timed_out and self.stall.moved_since(verdict.healed)
+        verdict, moved_at = self._turn.seen.blame, self._turn.seen.stalls.moved_at
+        outlived = verdict.healed is not None and moved_at > verdict.healed + DYING_BREATH
         return None if outlived else verdict.cause
 
     def _session(self) -> str:

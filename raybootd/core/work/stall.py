@@ -1,98 +1,69 @@
-"""Noticing that nothing in an attempt has moved for a while, and saying what is seen."""
+"""The watch for jobs that hang or slow down: which are watched, and one look at the nodes for all that are due."""
 
-from raybootd.core.protocol import stacks
-from raybootd.core.protocol.asks import Interrupted, SwapForSpare
-from raybootd.core.protocol.effects import LookForMovement, SaveStacks, Say
+import math
+
+from raybootd.core.protocol.effects import LookForMovement
 from raybootd.core.protocol.events import MovementSought
-from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.views import StallsView
 from raybootd.core.turn import Turn
-from raybootd.core.units import show_duration
+from raybootd.core.work.watched import Watched
 
-STALLED_AFTER = 60.0
-# The last movement is dated up to two periods late: once by the node that moved last, and once by the others.
-LOOK_PERIOD = 5.0
-# A fault travels to every node with the outcome. The log has all of the stacks.
-MOST_LINES = 60
+_ATTEMPT = ""
 
 
-class Stall:
-    """While the job works, only the node that moved last is asked, so the cost does not grow with the cluster."""
-
+class Stalls:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
-        # What has been said, until the job moves again.
-        self.fault: Fault | None = None
-        self.timed_out = self._blindness_said = False
-        self._timeout = turn.config.stall_timeout
-        self._limit = min(STALLED_AFTER, self._timeout or STALLED_AFTER)
-        self._period = min(LOOK_PERIOD, self._limit / 4)
-        self._moved_at, self._look_at = turn.now, turn.now + self._period
-        self._last_mover: str | None = turn.name
+        # By the job's id.
+        self._watched: dict[str, Watched] = {}
+        self._attempt_number: int | None = None
         self._asked: LookForMovement | None = None
         self._asked_at = 0.0
+        self._asked_for: dict[Watched, set[str]] = {}
 
-    def moved_since(self, time: float | None) -> bool:
-        """Well after that time, so that the movement was no dying breath."""
-        return time is not None and self._moved_at > time + 2 * self._period
+    def view(self) -> StallsView:
+        attempt, watched = self._watched.get(_ATTEMPT), self._watched.values()
+        ended = attempt if attempt and attempt.timed_out else None
+        return StallsView(
+            faults=tuple(one.fault for one in watched if one.fault),
+            of_attempt=attempt.fault if attempt else None,
+            timed_out=self._attempt_number if ended else None,
+            moved_at=ended.moved_at if ended else -math.inf,
+            slow=any(one.is_slow for one in watched),
+        )
 
     def decide(self) -> None:
+        self._follow_the_record()
         turn, members = self._turn, self._turn.seen.cluster.in_ray
-        if self._asked or self.timed_out or not turn.waited_until(self._look_at):
+        watched = [one for one in self._watched.values() if not one.timed_out]
+        if self._asked or not watched or not turn.waited_until(min(one.look_at for one in watched)):
             return
-        mover = self._last_mover if self._last_mover in members else None
-        agents = {name: members[name].agent for name in ([mover] if mover else members)}
-        self._asked, self._asked_at = LookForMovement(agents, everyone=mover is None), turn.now
+        self._asked_for = {one: one.nodes() for one in watched if one.look_at < turn.now + one.period / 2}
+        self._asked_at = turn.now
+        self._asked = LookForMovement(
+            {name: members[name].agent for nodes in self._asked_for.values() for name in sorted(nodes)},
+            tuple(sorted({owner for one in self._asked_for for owner in one.owners()})),
+            in_full=any(one.samples for one in self._asked_for),
+        )
         turn.do(self._asked)
+
+    def _follow_the_record(self) -> None:
+        turn, attempt, before = self._turn, self._turn.seen.attempt, self._watched
+        jobs, self._watched = turn.seen.work.jobs, {}
+        last = before.get(_ATTEMPT) if attempt.number == self._attempt_number else None
+        # The verdict that ends an attempt is kept while that is being done.
+        if turn.config.mode == "run" and (attempt.running or (attempt.active and last and last.timed_out)):
+            self._attempt_number, self._watched[_ATTEMPT] = attempt.number, last or Watched(turn, None)
+            self._watched[_ATTEMPT].follow([job for job in jobs if job.id in attempt.jobs])
+        for job in jobs:
+            if job.seen.state == "running" and job.id not in attempt.jobs:
+                self._watched[job.id] = before.get(job.id) or Watched(turn, job)
+                self._watched[job.id].follow([job])
 
     def sought(self, sought: MovementSought) -> None:
         if sought.asked is not self._asked:
             return
-        turn, self._asked, self._look_at = self._turn, None, self._asked_at + self._period
-        mover = next((name for name, answer in sought.answers.items() if answer.moved), None)
-        self._last_mover = mover
-        if mover:
-            self._moved_at = self._asked_at
-            if self.fault:
-                self.fault = None
-                turn.do(Say("the job moves again", kind="whole"))
-        elif not sought.asked.everyone:
-            self._look_at = turn.now
-        else:
-            self._judge(sought)
-
-    def _judge(self, sought: MovementSought) -> None:
-        found = stacks.combine(sought.answers.values(), sought.silent)
-        # A command that runs no Python of its own, such as `sleep`, may well be meant to wait.
-        if found.silent or not found.groups:
-            self._moved_at = self._asked_at
-            return
-        still = self._asked_at - self._moved_at + 1e-6
-        for limit in (self._timeout or 0.0, self._limit):
-            if still < limit:
-                self._look_at = min(self._look_at, self._moved_at + limit)
-        if any(answer.unsure for answer in sought.answers.values()):
-            unreadable = next((group for group in found.groups if group.stack.state == "unreadable"), None)
-            if unreadable and still >= self._limit and not self._blindness_said:
-                self._blindness_said = True
-                self._turn.say(f"cannot tell whether the job moves: {stacks.describe(unreadable)}", "warning")
-            return
-        if self._timeout and still >= self._timeout:
-            self.timed_out = True
-            self._say(found, self._timeout, sought.log)
-            if found.odd and self._turn.config.retries:
-                self._turn.ask(SwapForSpare(found.odd.nodes))
-        elif still >= self._limit and not self.fault:
-            self._say(found, self._limit, sought.log)
-
-    def _say(self, found: stacks.Stacks, seconds: float, log: str) -> None:
-        turn, lines = self._turn, stacks.render(found)
-        seen = "; ".join(filter(None, (stacks.summary(found), turn.seen.unplaceable)))
-        text = f"nothing has moved for {show_duration(seconds)}: {seen}"
-        node = found.odd.nodes if found.odd else turn.name
-        tail = tuple(lines[:MOST_LINES])
-        self.fault = turn.stamped(
-            Fault(node, "job", text, blame="command", lag=seconds, log=log, log_tail=tail)
-        )
-        turn.ask(Interrupted("stall", found.odd.nodes if found.odd else None, text, seconds))
-        turn.do(SaveStacks((text, *lines)))
-        turn.do(Say(text, "warning", "verdict", fault=self.fault))
+        self._asked = None
+        for one, nodes in self._asked_for.items():
+            if one in self._watched.values():
+                one.looked(sought, self._asked_at, nodes)

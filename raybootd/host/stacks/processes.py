@@ -2,18 +2,21 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from raybootd.core.protocol.stacks import ProcessKind
+from raybootd.core.protocol.stacks import ANYONE, COMMAND, ProcessKind, below_supervisor
 from raybootd.keeper import tree
 
 _NOT_AT_WORK = ("IDLE", "DashboardAgent", "RuntimeEnvAgent", "SPILL", "RESTORE", "DELETE")
 # The kernel gives its boot time in whole seconds.
 _CLOCK_SLACK = 1.0
+# The name of a process that installs a job's packages or spills its objects.
+RAYS_CHORE = "Ray"
 
 
 class JobProcess(NamedTuple):
@@ -23,17 +26,20 @@ class JobProcess(NamedTuple):
     name: str
     stopped: bool
     is_python: bool
+    parent: int = 0
+    # Whose it is, as in `Activity`.
+    owner: str = ANYONE
 
 
 def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: str) -> list[JobProcess]:
-    """`children` are the keeper's, and the last two arguments name two of them."""
+    """`children` are the keeper's, and the last two arguments name two of them. `Owners` tells whose each is."""
     families = tree.families(keeper, children, "", set())
     found: dict[int, JobProcess] = {}
     for process in families.get(command, []):
         parent = found.get(process.parent)
         below_python = parent is not None and (parent.is_python or parent.kind == "subprocess")
-        found[process.pid] = _describe(process, "subprocess" if below_python else "driver", "")
-    raylets = set()
+        found[process.pid] = _describe(process, "subprocess" if below_python else "driver", "", COMMAND)
+    raylets, installers = set(), set()
     for process in families.get(raylet_below, []):  # a parent comes before its children
         title = os.fsdecode(tree.command_line(process).partition(b"\0")[0])
         name = title.removeprefix("ray::").partition(".")[0].partition("(")[0].strip()
@@ -44,6 +50,10 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
             found[process.pid] = _describe(process, "driver" if is_driver else "subprocess", parent.name)
         elif title.endswith("/raylet"):
             raylets.add(process.pid)
+        elif name == "RuntimeEnvAgent":
+            installers.add(process.pid)
+        elif process.parent in installers or name.startswith(("SPILL_", "RESTORE_")):
+            found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
         elif title.startswith("ray::") and not name.startswith(_NOT_AT_WORK):
             if process.parent in raylets:
                 found[process.pid] = _describe(process, "worker", name)
@@ -80,8 +90,45 @@ def _wrote(pid: int, log: Path) -> bool:
     return False
 
 
-def _describe(process: tree.Process, kind: ProcessKind, name: str) -> JobProcess:
+def _describe(process: tree.Process, kind: ProcessKind, name: str, owner: str = ANYONE) -> JobProcess:
     program = "python"  # one that hides its program is then listed as unreadable
     with contextlib.suppress(OSError):
         program = os.readlink(f"/proc/{process.pid}/exe").rpartition("/")[2]  # noqa: PTH115
-    return JobProcess(process.pid, kind, name, process.state == "T", program.startswith("python"))
+    is_python = program.startswith("python")
+    return JobProcess(process.pid, kind, name, process.state == "T", is_python, process.parent, owner)
+
+
+class Owners:
+    """Ray writes a worker's job at the top of its output, and a driver's into the name of its log."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[int, str] = {}
+
+    def mark(self, processes: list[JobProcess], ray_logs: Path) -> list[JobProcess]:
+        """A parent comes before its children, which are its owner's too."""
+        self._jobs = {p.pid: self._jobs[p.pid] for p in processes if p.pid in self._jobs}
+        marked: dict[int, JobProcess] = {}
+        for process in processes:
+            if parent := marked.get(process.parent):
+                owner = parent.owner
+            elif process.name == "JobSupervisor":
+                owner = below_supervisor(process.pid)
+            elif process.owner != ANYONE or process.kind == "subprocess":
+                owner = process.owner
+            else:
+                owner = self._jobs.get(process.pid) or _job(process, ray_logs)
+                self._jobs[process.pid] = owner
+            marked[process.pid] = process._replace(owner=owner)
+        return list(marked.values())
+
+
+def _job(process: JobProcess, ray_logs: Path) -> str:
+    pattern = "python-core-driver-*_{}.log" if process.kind == "driver" else "worker-*-{}.out"
+    with contextlib.suppress(OSError, ValueError):
+        log = max(ray_logs.glob(pattern.format(process.pid)), key=lambda log: log.stat().st_mtime)
+        if process.kind == "driver":
+            return log.name.removeprefix("python-core-driver-")[:8]
+        with log.open("rb") as file:
+            if found := re.search(rb"^:job_id:([0-9a-f]{8})$", file.read(1 << 16), re.MULTILINE):
+                return found[1].decode()
+    return ANYONE

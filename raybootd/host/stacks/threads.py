@@ -1,18 +1,25 @@
 """The threads of a process that run the user's code, read with py-spy. Values of variables stay in this file."""
 
+import contextlib
+import itertools
 import os
 import re
 import shutil
+import socket
+import struct
 import subprocess
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from raybootd.core.protocol.stacks import MOST_FRAMES, Frame
+from raybootd.core.protocol.stacks import MOST_FRAMES, Frame, Wait
+from raybootd.host.stacks import counters
 
 READ_LIMIT = 4.0
+COROUTINES_LIMIT = 1.0
 # A read does not pause the process, so now and then it sees a stack that is half changed.
 TRIES = 3
 _OUR_PACKAGE = f"{Path(__file__).parents[2]}/"
@@ -22,6 +29,19 @@ _STANDARD = re.compile(r"<frozen .*|.*/lib(?:64)?/python3\.\d+t?/.*")
 _RAYS = re.compile(
     r"(ray|raybootd|grpc|aiohttp|click|uvloop|uvicorn|anyio|open(telemetry|census)|prometheus_client|tqdm)/.*"
 )
+_DEBUGGER = re.compile(r".*/(r?pdb|bdb|debugpy|code)\.py|.*/(debugpy|ipdb|pudb)/.*")
+# What the standard library's innermost frames say of a wait. The first that fits counts.
+_WAITS: dict[Wait, re.Pattern[str]] = {
+    "clients": re.compile(r"socketserver\.py:serve_forever|socket\.py:accept"),
+    "program": re.compile(r"/subprocess\.py:"),
+    "coroutines": re.compile(r"asyncio/"),
+    "service": re.compile(r"(socket|ssl|http/client)\.py:"),
+    "threads": re.compile(
+        r"threading\.py:(join|_shutdown)|concurrent/futures/|multiprocessing/|queue\.py:join"
+    ),
+    "lock": re.compile(r"threading\.py:"),
+}
+_WAITS_BY_CALL: dict[str, Wait] = {"sleep": "timer", "child": "program", "accept": "clients", "lock": "lock"}
 
 
 class Unreadable(Exception):
@@ -33,6 +53,11 @@ class _Call(msgspec.Struct):
     filename: str
     line: int
     locals: Any = None
+
+    @property
+    def function(self) -> str:
+        """Without its class, which only newer releases of py-spy give."""
+        return self.name.rpartition(".")[2]
 
     @property
     def library(self) -> str:
@@ -57,35 +82,69 @@ class _Call(msgspec.Struct):
 
 class _Dump(msgspec.Struct):
     os_thread_id: int | None
-    owns_gil: bool
+    thread_name: str | None
     frames: list[_Call]
 
 
 class Thread(NamedTuple):
     id: int
-    owns_gil: bool
     where: str
-    in_collective: bool
+    waits: Wait
+    blocked: counters.Blocked
     frames: tuple[Frame, ...]
     # Stands for the stack without its innermost line, and for the variables of the job's functions and its libraries'.
     digest: int
-    # Those functions with their whole paths. Empty while the thread waits in Ray, a collective or the standard library.
+    # Those functions, with their whole paths.
     working_frames: tuple[Frame, ...]
+    # It is the process's first, or Ray runs a call or a trial in it. Any other was started by the job's code.
+    is_awaited: bool
 
 
-def read(pid: int) -> list[Thread]:
+class Threads(NamedTuple):
+    of_the_job: list[Thread]
+    # The ids of those in which Ray runs an actor's coroutines, while none of them has its turn.
+    event_loops: list[int]
+    # Their ids are 0.
+    coroutines: tuple[Thread, ...] = ()
+
+
+def read(pid: int) -> Threads:
     """Raises Unreadable."""
-    dumps = _dump(pid)
+    dumps, threads = _dump(pid), list[Thread]()
     # A job can be wholly an installed package. Where it is not, other packages' threads are only helpers.
     for installed in (False, True):
-        threads = []
         for dump in dumps:
             calls = (c for c in dump.frames if not (c.is_rays or c.is_standard))
-            if not _is_helper(dump) and (own := [c for c in calls if installed or not c.library]):
-                threads.append(_thread(dump, own))
-        if threads:
-            return threads
-    return []
+            own = [c for c in calls if installed or not c.library]
+            is_new = all(thread.id != dump.os_thread_id for thread in threads)
+            if own and is_new and not _is_helper(dump):
+                threads.append(_thread(pid, dump, own))
+        if any(thread.is_awaited for thread in threads):
+            break
+    theirs = {thread.id for thread in threads}
+    loops = [dump.os_thread_id for dump in dumps if (dump.thread_name or "").startswith("AsyncIO Thread")]
+    waiting = [id for id in loops if id and id not in theirs]
+    return Threads(threads, waiting, tuple(_coroutines(pid)) if waiting else ())
+
+
+def _coroutines(pid: int) -> Iterator[Thread]:
+    """As `rayctl.work.coroutines` tells them. An actor from before that, or one whose loop is busy, tells none."""
+    tasks: list[tuple[str, list[tuple[str, str, int]]]] = []
+    with contextlib.suppress(OSError, msgspec.DecodeError), socket.socket(socket.AF_UNIX) as actor:
+        actor.settimeout(COROUTINES_LIMIT)
+        actor.connect(f"\0raybootd-coroutines-{pid}")
+        if struct.unpack("3i", actor.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0] == pid:
+            with actor.makefile("rb") as reply:
+                tasks = msgspec.json.decode(reply.read(), type=list[tuple[str, list[tuple[str, str, int]]]])
+    for name, places in tasks:
+        calls = [_Call(*place) for place in reversed(places)]
+        for call in calls:
+            if call.filename.startswith("python/ray/"):  # as Cython has it
+                call.filename = f"/site-packages/{call.filename.removeprefix('python/')}"
+        theirs = [call for call in calls if not (call.is_rays or call.is_standard)]
+        if own := [call for call in theirs if not call.library] or theirs:
+            thread = _thread(pid, _Dump(0, name, calls), own)
+            yield thread._replace(waits="coroutines", digest=hash(name), is_awaited=calls[-1].is_rays)
 
 
 def _is_helper(dump: _Dump) -> bool:
@@ -110,7 +169,7 @@ def _dump(pid: int) -> list[_Dump]:
     raise Unreadable("py-spy cannot make out its stack")
 
 
-def _thread(dump: _Dump, own: list[_Call]) -> Thread:
+def _thread(pid: int, dump: _Dump, own: list[_Call]) -> Thread:
     calls = dump.frames
     mine = next((call for call in own if not call.is_collective), own[0])
     inside = calls[: next(index for index, call in enumerate(calls) if call is mine)]
@@ -125,14 +184,45 @@ def _thread(dump: _Dump, own: list[_Call]) -> Thread:
     # A library may hold the job's loop, and with it the count of its steps.
     working = [call for call in steady if not (call.is_rays or call.is_standard)]
     variables = [call.locals for call in working]
-    waits = calls[0].is_standard or any(call.is_rays or call.is_collective for call in inside)
     shown = [call for call in calls if not call.is_rays or call in called[-1:]]
+    id = dump.os_thread_id or 0
+    blocked = counters.blocked(pid, id)
+    outside = calls[max(index for index, call in enumerate(calls) if call is own[-1]) + 1 :]
+    started_by_the_job = any(c.function == "_bootstrap" for c in outside) and not any(
+        c.is_rays for c in outside
+    )
     return Thread(
-        dump.os_thread_id or 0,
-        dump.owns_gil,
+        id,
         f"{function} ({Path(mine.filename).name}:{mine.line})",
-        len(steady) < len(calls),
+        _waits(calls, inside, blocked),
+        blocked,
         tuple(Frame(c.name, c.library or Path(c.filename).name, c.line) for c in shown[:MOST_FRAMES]),
         hash(msgspec.json.encode((places, variables))),
-        () if waits else tuple(Frame(call.name, call.filename, call.line) for call in working),
+        tuple(Frame(call.name, call.filename, call.line) for call in working),
+        id == pid or not started_by_the_job,
     )
+
+
+def _waits(calls: list[_Call], inside: list[_Call], blocked: counters.Blocked) -> Wait:
+    """`inside` is what the innermost line of the job's own has called."""
+    if any((c.is_standard or c.library) and _DEBUGGER.fullmatch(c.filename) for c in inside):
+        return "person"
+    if blocked.file.startswith(("/dev/pts/", "/dev/tty")):
+        return "person"
+    if any(call.is_collective for call in inside) and not any("/checkpoint/" in c.library for c in inside):
+        return "collective"
+    if any(call.library.startswith("ray/train/") and "barrier" in call.name for call in inside):
+        return "collective"
+    if any(call.library.startswith("uvicorn/") or call.name == "wait_for_interrupt" for call in inside):
+        return "clients"
+    if any(call.library.startswith("ray/") for call in inside):
+        return "ray"
+    if any(call.library.startswith("grpc/") for call in inside):
+        return "service"
+    innermost = itertools.takewhile(lambda call: call.is_standard, calls)
+    places = " ".join(f"{call.filename}:{call.function}" for call in innermost)
+    if wait := next((wait for wait, pattern in _WAITS.items() if pattern.search(places)), None):
+        return wait
+    if blocked.call in ("poll", "read"):
+        return "program" if blocked.file.startswith("pipe:") else "service"
+    return _WAITS_BY_CALL.get(blocked.call, "")

@@ -1,154 +1,218 @@
-"""Comparing the job's processes on this host with the last look. Any doubt counts as movement."""
+"""Comparing the jobs' processes on this host with the last look at them."""
 
+import contextlib
+import functools
+import math
 import os
 import time
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
-from raybootd.core.protocol.stacks import Group, NodeStacks, Stack, merge
-from raybootd.host.stacks import counters, loops, threads
-from raybootd.host.stacks.counters import Counters
-from raybootd.host.stacks.processes import JobProcess
-from raybootd.host.stacks.threads import Thread, Unreadable
+import psutil
+from msgspec.structs import replace
 
-# An older look says only that something has moved at some time since.
-FRESH_FOR = 35.0
-# Ray's own threads stay well below these in a worker that waits.
-IO_A_SECOND = 50_000
-GROWTH_A_SECOND = 500_000
-CPU_SHARE = 0.1
-# For a program that is not Python, and so has no threads of Ray's.
-PROGRAM_CPU_SHARE = 0.02
-RDMA_A_SECOND = 1_000_000
-# A thread that uses this share of a core without the GIL, and seldom sleeps, is in one long call that computes.
-COMPUTING_SHARE = 0.25
-SLEEPS_A_SECOND = 100
+from raybootd.core.protocol.stacks import (
+    ANYONE,
+    Activity,
+    Group,
+    NodeActivity,
+    NodeStacks,
+    Sign,
+    Stack,
+    merge,
+)
+from raybootd.host.health import rdma
+from raybootd.host.stacks import counters, descriptors, nccl, signs, threads
+from raybootd.host.stacks.counters import Counters, Rates
+from raybootd.host.stacks.descriptors import Traffic
+from raybootd.host.stacks.gpu import Gpu, Gpus
+from raybootd.host.stacks.processes import RAYS_CHORE, JobProcess
+from raybootd.host.stacks.signs import Finding, SeenProcess, SeenThread
+from raybootd.host.stacks.threads import Threads, Unreadable
+
+# An older look says only that something has happened at some time since.
+FRESH_FOR = 45.0
+RDMA_BYTES = 1_000_000
+# A host is crowded if the job's threads wait for a core for this share of the time.
+CROWDED = 0.25
 READERS = min(16, len(os.sched_getaffinity(0)) * 2)
 
-Reading = list[Thread] | Unreadable
+Reading = Threads | Unreadable
 
 
 class Mark(NamedTuple):
-    """One thread, as it was last seen."""
+    """One process, as it was last seen."""
 
-    digest: int
-    # The innermost lines on which it has been seen with this digest. A loop that waits soon runs out of new ones.
-    lines: frozenset[int]
+    at: float
     counters: Counters
-    owns_gil: bool
+    # By the thread's id, its digest and its counters.
+    threads: dict[int, tuple[int, Counters]]
+    connections: dict[int, Traffic]
+    # The digests of the calls that its coroutines serve.
+    calls: frozenset[int]
+
+
+class Host:
+    """What is asked once for each look, and only if some process calls for it."""
+
+    def __init__(self, ask_gpus: Callable[[], dict[int, Gpu]]) -> None:
+        self.gpus = functools.cache(ask_gpus)
+        self.connections = functools.cache(descriptors.connections)
+        self.behind = functools.cache(lambda: tuple(sorted(nccl.behind(nccl.status()))))
+
+
+class Looked(NamedTuple):
+    process: JobProcess
+    reading: Reading
+    finding: Finding
+    # None if there is no earlier look to compare with.
+    seen: SeenProcess | None = None
+    throttled: str = ""
 
 
 def stacks(node: str, processes: list[JobProcess]) -> NodeStacks:
-    return NodeStacks(_groups(node, _read_all(processes)))
+    readings = _read_all(processes)
+    return NodeStacks(_groups(node, [Looked(p, reading, Finding()) for p, reading in readings.items()]))
 
 
 class Watch:
-    def __init__(self) -> None:
-        self._looked_at = float("-inf")
-        self._counters: dict[int, Counters] = {}
-        self._rdma = 0
-        # By pid: when its threads were last read, and what was seen of each.
-        self._marks: dict[int, tuple[float, dict[int, Mark]]] = {}
-        self._last_mover = 0
+    def __init__(self, rays_actors: Collection[str] = ()) -> None:
+        """The coroutines of those classes of actor are Ray's own."""
+        self._rays_actors = rays_actors
+        self._marks: dict[int, Mark] = {}
+        self._rdma = -math.inf, 0
+        self._gpus = Gpus()
+        # By owner, the process that was last seen at work.
+        self._workers: dict[str, int] = {}
+        self._cpu_seconds: dict[int, float] = {}
 
-    def look(self, node: str, processes: list[JobProcess]) -> NodeStacks:
-        """Stacks are read only if the counters are flat, and first those of the process that moved last."""
-        now, before, rdma_before = time.monotonic(), self._counters, self._rdma
-        seconds, self._looked_at = now - self._looked_at, now
-        self._counters, self._rdma = {p.pid: counters.of(p.pid) for p in processes}, counters.rdma_bytes()
-        self._marks = {pid: marks for pid, marks in self._marks.items() if pid in self._counters}
-        fresh = seconds < FRESH_FOR
-        if fresh and (
-            before.keys() != self._counters.keys()
-            or self._rdma - rdma_before > RDMA_A_SECOND * seconds
-            or any(_works(p, before[p.pid], self._counters[p.pid], seconds) for p in processes)
-        ):
-            return NodeStacks(moved=True)
-        readings: dict[JobProcess, Reading] = {}
-        unsure = not fresh
-        for first in (True, False):
-            batch = _read_all([p for p in processes if (p.pid == self._last_mover) == first])
-            movers = []
-            for process, reading in batch.items():
-                counted = (before[process.pid], self._counters[process.pid]) if fresh else None
-                moved = self._compare(process, reading, counted, seconds)
-                unsure |= moved is None
-                movers += [process.pid] if moved else []
-            if movers:
-                self._last_mover = movers[0]
-                return NodeStacks(moved=True)
-            readings |= batch
-        return NodeStacks(_groups(node, readings), unsure=unsure)
+    def look(self, node: str, processes: list[JobProcess], in_full: bool = False) -> NodeActivity:
+        """While the process that worked last still does, no other of its owner's is read, unless `in_full`."""
+        now, host = time.monotonic(), Host(self._gpus.ask)
+        self._marks = {pid: mark for pid, mark in self._marks.items() if now - mark.at < FRESH_FOR}
+        (then, before), self._rdma = self._rdma, (now, counters.rdma_bytes())
+        rdma_flows = now - then < FRESH_FOR and self._rdma[1] - before > RDMA_BYTES * (now - then)
+        parents = {process.parent for process in processes if process.is_python}
+        looked: dict[str, list[Looked]] = {}
+        first = [p for p in processes if p.pid in self._workers.values() and not in_full]
+        for batch in (first, [p for p in processes if p not in first]):
+            working = {owner for owner, all in looked.items() if all[0].finding.sign is Sign.WORKS}
+            for process, reading in _read_all([p for p in batch if p.owner not in working]).items():
+                one = self._compare(process, reading, host, process.pid in parents)
+                if rdma_flows and one.seen and one.seen.gpu:
+                    one = one._replace(finding=Finding(Sign.WORKS, "may be sending over RDMA"))
+                looked.setdefault(process.owner, []).append(one)
+        best = {owner: max(all, key=lambda one: one.finding) for owner, all in looked.items()}
+        self._workers = {
+            owner: one.process.pid for owner, one in best.items() if one.finding.sign is Sign.WORKS
+        }
+        found = {owner: _activity(node, best[owner], all, host) for owner, all in looked.items()}
+        if in_full:
+            neighbour, links = self._busiest(processes), rdma.summary(Path("/sys"))
+            for owner, all in looked.items():
+                found[owner] = replace(found[owner], crowded=_crowded(all, neighbour), links=links)
+        return NodeActivity(found)
 
-    def _compare(
-        self, process: JobProcess, reading: Reading, counted: tuple[Counters, Counters] | None, seconds: float
-    ) -> bool | None:
-        """Whether it has moved; None if that cannot be told. `counted` is from the last look and this one."""
-        now, busy = self._looked_at, counted is not None and _cpu_share(*counted, seconds) > CPU_SHARE
-        if process.stopped:
-            return False
-        if isinstance(reading, Unreadable):
-            # If its main thread has not even woken, there is nothing that its stack could add.
-            return busy or (False if counted and counted[0].sleeps == counted[1].sleeps else None)
-        read_at, before = self._marks.get(process.pid, (float("-inf"), {}))
-        marks, moved = {}, before.keys() != {thread.id for thread in reading}
-        for thread in reading:
-            last, line = before.get(thread.id), thread.frames[0].line
-            same = last is not None and last.digest == thread.digest
-            lines = last.lines if last and same else frozenset()
-            marks[thread.id] = mark = Mark(
-                thread.digest, lines | {line}, counters.of(process.pid, thread.id), thread.owns_gil
+    def _compare(self, process: JobProcess, reading: Reading, host: Host, has_python_child: bool) -> Looked:
+        pid, last, now = process.pid, self._marks.get(process.pid), time.monotonic()
+        read = Threads([], []) if isinstance(reading, Unreadable) else reading
+        loops = [] if process.name in self._rays_actors else read.event_loops
+        digests = dict.fromkeys(loops, 0) | {thread.id: thread.digest for thread in read.of_the_job}
+        opened = descriptors.of(pid)
+        self._marks[pid] = mark = Mark(
+            now,
+            counters.of_process(pid),
+            {id: (digest, counters.of_thread(pid, id)) for id, digest in digests.items()},
+            {inode: host.connections()[inode] for inode in opened.sockets if inode in host.connections()},
+            frozenset(one.digest for one in read.coroutines if one.is_awaited),
+        )
+        if last is None:
+            is_passing = process.kind == "subprocess" and not process.is_python
+            return Looked(process, reading, Finding() if is_passing else Finding(Sign.UNKNOWN, "is new"))
+        seconds = max(now - last.at, 1e-3)
+        rates = mark.counters.rates(last.counters, seconds)
+
+        def since(id: int) -> tuple[Rates, bool]:
+            digest, before = last.threads.get(id, (None, mark.threads[id][1]))
+            return mark.threads[id][1].rates(before, seconds), digest != digests[id]
+
+        def traffic(field: int) -> float:
+            gains = (
+                t[field] - last.connections.get(i, Traffic())[field] for i, t in mark.connections.items()
             )
-            # A thread that runs Python all the while and changes no variable spins, whichever line it is caught on.
-            spins = thread.in_collective or bool(last and last.owns_gil and thread.owns_gil)
-            moved |= not (same and (line in lines or spins))
-            moved |= bool(last and _runs_unseen(process.pid, thread, last, mark, now - read_at))
-        self._marks[process.pid] = now, marks
-        # With no thread in the user's code, it may run coroutines, or tasks that are too short to be caught.
-        return (moved or (busy and not reading)) if now - read_at < FRESH_FOR else None
+            # `ray job submit` follows the job's output, and a supervisor looks after it.
+            return sum(gains) / seconds if digests or not process.is_python else 0.0
+
+        # A program that has loaded CUDA and never used it has no GPU open.
+        gpus = [host.gpus()[minor] for minor in opened.gpus if minor in host.gpus()]
+        states = [state for state in ("works", "waits", "idle") if any(gpu.state == state for gpu in gpus)]
+        unknown = "unknown" if not gpus and process.is_python and counters.uses_a_gpu(pid) else None
+        seen = SeenProcess(
+            process,
+            rates,
+            [SeenThread(thread, *since(thread.id)) for thread in read.of_the_job],
+            any(
+                since(id)[0].sleeps or mark.connections or counters.blocked(pid, id).seconds != math.inf
+                for id in loops
+            ),
+            len(mark.connections),
+            traffic(0),
+            traffic(1),
+            gpu := states[0] if states else unknown,
+            gpu in ("waits", "unknown") and counters.uses_nccl(pid),
+            has_python_child,
+            bool(last.calls - mark.calls),
+        )
+        finding = signs.judge(seen)
+        if isinstance(reading, Unreadable) and not process.stopped:
+            finding = max(finding, Finding(Sign.UNKNOWN, f"cannot be read: {reading}"))
+        if process.name == RAYS_CHORE:
+            finding = Finding(Sign.WORKS, "installs packages or moves objects for Ray")
+        return Looked(process, reading, finding, seen, next((g.throttled for g in gpus if g.throttled), ""))
+
+    def _busiest(self, processes: list[JobProcess]) -> str:
+        """Of all other processes, the one that has used most CPU time since the last such look."""
+        before, self._cpu_seconds, ours = self._cpu_seconds, {}, {process.pid for process in processes}
+        for other in psutil.process_iter(["cpu_times"]):
+            if other.pid not in ours and other.pid != os.getpid() and other.info["cpu_times"]:
+                self._cpu_seconds[other.pid] = sum(other.info["cpu_times"][:2])
+        gains = [(used - before[pid], pid) for pid, used in self._cpu_seconds.items() if pid in before]
+        with contextlib.suppress(psutil.Error, ValueError):
+            gain, pid = max(gains)
+            return f"{psutil.Process(pid).name()}, pid {pid}" if gain > 0.2 else ""
+        return ""
 
 
-def _cpu_share(before: Counters, now: Counters, seconds: float) -> float:
-    return (now.cpu_seconds - before.cpu_seconds) / seconds
+def _crowded(looked: list[Looked], neighbour: str) -> str:
+    share = max((t.rates.queued for one in looked if one.seen for t in one.seen.threads), default=0.0)
+    beside = f", beside {neighbour}" if neighbour else ""
+    return f"its work waits for a core {min(share, 1):.0%} of the time{beside}" if share > CROWDED else ""
 
 
-def _works(process: JobProcess, before: Counters, now: Counters, seconds: float) -> bool:
-    """It loads, saves or compiles; or it is a server, whose work is to wait."""
-    # A helper that only ticks over, as a metrics logger does, must not hide a hang.
-    computes = not process.is_python and _cpu_share(before, now, seconds) > PROGRAM_CPU_SHARE
-    return (
-        computes
-        or now.io_bytes - before.io_bytes > IO_A_SECOND * seconds
-        or abs(now.resident_bytes - before.resident_bytes) > GROWTH_A_SECOND * seconds
-        or process.name.startswith("ServeReplica")
-    )
-
-
-def _runs_unseen(pid: int, thread: Thread, last: Mark, mark: Mark, seconds: float) -> bool:
-    """It prints, reads or computes; or it runs, and keeps its count where py-spy cannot see."""
-    before, now = last.counters, mark.counters
-    if now.io_bytes > before.io_bytes:
-        return True
-    woke, ran = now.sleeps > before.sleeps, now.cpu_seconds > before.cpu_seconds
-    if not (thread.working_frames and (woke or ran)):
-        return False
-    # A thread that waits for a GPU spins, without the GIL.
-    ran = ran and (thread.owns_gil or not counters.uses_a_gpu(pid))
-    in_one_call = (
-        not (last.owns_gil or mark.owns_gil) and now.sleeps - before.sleeps < SLEEPS_A_SECOND * seconds
-    )
-    if ran and in_one_call and _cpu_share(before, now, seconds) > COMPUTING_SHARE:
-        return True
-    progress = loops.progress(thread.working_frames)
-    return (progress == "hidden" and (woke or ran)) or (
-        progress == "unknown" and woke and not thread.owns_gil
+def _activity(node: str, best: Looked, looked: list[Looked], host: Host) -> Activity:
+    process, (sign, words) = best.process, best.finding
+    who = "the driver" if process.kind == "driver" else f"a {process.kind}"
+    seen = [(one.seen, one.finding) for one in looked if one.seen]
+    asks_nccl = sign is not Sign.WORKS and process.owner != ANYONE and any(one.gpu for one, _ in seen)
+    return Activity(
+        sign,
+        f"{who} on {node}, pid {process.pid}, {words}" if words else "",
+        _groups(node, looked),
+        deadlocked=any(not finding.sign and signs.is_deadlocked(one) for one, finding in seen),
+        takes_calls=any(signs.takes_calls(one) for one, _ in seen),
+        serves=any(one.process.name.startswith("ServeReplica") for one in looked),
+        behind=host.behind() if asks_nccl else (),
+        pids=tuple(one.process.pid for one in looked),
+        throttled=next((one.throttled for one in looked if one.throttled), ""),
     )
 
 
 def _read_all(processes: list[JobProcess]) -> dict[JobProcess, Reading]:
     def read(process: JobProcess) -> Reading:
         try:
-            return threads.read(process.pid) if process.is_python else []
+            return threads.read(process.pid) if process.is_python else Threads([], [])
         except Unreadable as error:
             return error
 
@@ -156,24 +220,32 @@ def _read_all(processes: list[JobProcess]) -> dict[JobProcess, Reading]:
         return dict(zip(processes, pool.map(read, processes), strict=True))
 
 
-def _groups(node: str, readings: dict[JobProcess, Reading]) -> tuple[Group, ...]:
-    def stacks_of(process: JobProcess, reading: Reading) -> set[Stack]:
+def _groups(node: str, looked: list[Looked]) -> tuple[Group, ...]:
+    def stacks_of(one: Looked) -> set[Stack]:
+        process, reading, seen = one.process, one.reading, one.seen
         kind, name = process.kind, process.name
-        if process.stopped and (isinstance(reading, Unreadable) or not reading):
+        if process.stopped and (isinstance(reading, Unreadable) or not reading.of_the_job):
             return {Stack(kind, "stopped", name=name)}
         if isinstance(reading, Unreadable):
             return {Stack(kind, "unreadable", str(reading), name)}
-        if not reading:
-            return {Stack(kind, "idle", name=name)} if kind == "worker" else set()
-        return {
-            Stack(kind, "stopped" if process.stopped else "busy", t.where, name, t.in_collective, t.frames)
-            for t in reading
+        on_gpu = {t.thread.id for t in seen.threads if signs.waits_for_its_gpu(t, seen)} if seen else set()
+        found = {
+            Stack(
+                kind,
+                "stopped" if process.stopped else "busy",
+                thread.where,
+                name,
+                thread.waits == "collective",
+                thread.frames,
+                "gpu" if thread.id in on_gpu else thread.waits,
+                not thread.is_awaited,
+            )
+            for thread in (*reading.of_the_job, *reading.coroutines)
         }
+        if kind == "worker" and all(stack.is_helper for stack in found):
+            found.add(Stack(kind, "idle", name=name))
+        return found
 
     return tuple(
-        merge(
-            Group(stack, 1, ((node, process.pid),), node)
-            for process, reading in readings.items()
-            for stack in stacks_of(process, reading)
-        )
+        merge(Group(stack, 1, ((node, one.process.pid),), node) for one in looked for stack in stacks_of(one))
     )

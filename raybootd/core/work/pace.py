@@ -1,0 +1,78 @@
+"""A job's own pace, from the steps that the record shows, and whether it has fallen."""
+
+import statistics
+from collections import deque
+
+# A pace is measured over at least this many seconds and steps.
+WINDOW, WINDOW_STEPS = 8.0, 2
+# It is usual, slow or back once so many windows show it.
+WINDOWS = 3
+REMEMBERED = 200
+# Slow is this much above the usual time for a step, and clearly above the job's own slow times.
+SLOWER, ABOVE_ITS_OWN = 1.4, 1.15
+BACK = 1.2
+
+
+class Pace:
+    def __init__(self) -> None:
+        # The last step, by the head's clock; and the count then.
+        self.stepped_at: float | None = None
+        self._steps = 0
+        self._gaps: deque[float] = deque(maxlen=REMEMBERED)
+        self._window = 0.0, 0
+        # The seconds that a step took in each window: in the usual ones, and in the slow ones since.
+        self._usual: deque[float] = deque(maxlen=REMEMBERED)
+        self._slow: deque[float] = deque(maxlen=WINDOWS)
+        self._good_windows = 0
+        self.slow_since: float | None = None
+        self.is_slow = False
+
+    def step(self, at: float, steps: int) -> None:
+        if self.stepped_at is None or steps < self._steps:
+            self._window = at, steps
+        elif at > self.stepped_at:
+            self._gaps.append((at - self.stepped_at) / max(1, steps - self._steps))
+        self.stepped_at, self._steps = at, steps
+        began, count = self._window
+        if at - began >= WINDOW and steps - count >= WINDOW_STEPS:
+            self._window = at, steps
+            self._measured(began, (at - began) / (steps - count))
+
+    def _measured(self, began: float, seconds: float) -> None:
+        if self.is_slow:
+            self._good_windows = self._good_windows + 1 if seconds < BACK * self.usual else 0
+            if self._good_windows < WINDOWS - 1:
+                return
+        elif len(self._usual) >= WINDOWS and seconds > max(
+            SLOWER * self.usual, ABOVE_ITS_OWN * self._own_slow
+        ):
+            self._slow.append(seconds)
+            self.slow_since = self.slow_since or began
+            self.is_slow = len(self._slow) == WINDOWS
+            return
+        else:
+            self._usual.extend((*self._slow, seconds))
+        self._slow.clear()
+        self.slow_since, self.is_slow, self._good_windows = None, False, 0
+
+    @property
+    def _own_slow(self) -> float:
+        """Without the very slowest, which may be its start, or the window in which the fall began."""
+        times = sorted(self._usual)
+        return times[-2 - len(times) // 10]
+
+    @property
+    def usual(self) -> float:
+        return statistics.median(self._usual)
+
+    @property
+    def lately(self) -> float:
+        return statistics.median(self._slow)
+
+    @property
+    def usual_gap(self) -> float:
+        return statistics.median(self._gaps) if self._gaps else 0.0
+
+    @property
+    def longest_gap(self) -> float:
+        return max(self._gaps, default=0.0)

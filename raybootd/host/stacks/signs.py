@@ -1,0 +1,229 @@
+"""What one process shows of life between two looks. Its helpers' ticking is none, and a doubt is called a doubt."""
+
+import math
+from typing import NamedTuple
+
+from raybootd.core.protocol.stacks import Sign
+from raybootd.host.stacks import loops
+from raybootd.host.stacks.counters import Rates
+from raybootd.host.stacks.gpu import State
+from raybootd.host.stacks.processes import JobProcess
+from raybootd.host.stacks.threads import Thread
+
+# Ray's own threads, a heartbeat and a metrics logger stay well below these. Bytes are for each second.
+IO_BYTES = 50_000
+NETWORK_BYTES = 10_000
+GROWTH_BYTES = 500_000
+# Shares of a core: for a thread that the job waits for or a program that is not Python, and for all else.
+SOME_CPU = 0.02
+MUCH_CPU = 0.2
+# A poll costs less than this much CPU time.
+CPU_FOR_A_WAKE = 0.0005
+# Nobody means a sleep of this many seconds to end.
+FOR_EVER = 3000.0
+# Each second. A heartbeat gets fewer.
+REPLIES = 0.45
+
+
+class Finding(NamedTuple):
+    sign: Sign = Sign.NONE
+    # It follows the process's description.
+    words: str = ""
+
+
+class SeenThread(NamedTuple):
+    thread: Thread
+    rates: Rates
+    # It is somewhere else, or its variables have changed.
+    changed: bool
+
+    @property
+    def woke(self) -> bool:
+        return self.changed or self.rates.sleeps > 0
+
+    @property
+    def is_in_library(self) -> bool:
+        return "-packages/" in self.thread.working_frames[0].file
+
+    @property
+    def runs_flat_out(self) -> bool:
+        """On a crowded host it gets little of a core, but is ready to run all the while."""
+        rates = self.rates
+        if rates.cpu > MUCH_CPU:
+            return True
+        return rates.cpu + rates.queued > 0.5 and rates.cpu > CPU_FOR_A_WAKE * rates.sleeps
+
+
+class SeenProcess(NamedTuple):
+    process: JobProcess
+    rates: Rates
+    threads: list[SeenThread]
+    # Whether an event loop of the job's has woken or has a timer set.
+    loop_lives: bool = False
+    # Its connections other than Ray's: how many, and the bytes and replies on them for each second.
+    connections: int = 0
+    network_bytes: float = 0.0
+    replies: float = 0.0
+    # None without a GPU, and "unknown" if that does not tell.
+    gpu: State | str | None = None
+    uses_nccl: bool = False
+    has_python_child: bool = False
+    # A call that a coroutine served at the last look is over.
+    has_answered: bool = False
+
+    @property
+    def unseen_cpu(self) -> float:
+        """The share of a core that goes to threads in which none of the job's Python code runs."""
+        return self.rates.cpu - sum(one.rates.cpu for one in self.threads)
+
+
+def by_counters(process: JobProcess, rates: Rates) -> Finding:
+    """The signs that need no stack."""
+    if rates.io > IO_BYTES:
+        return Finding(Sign.WORKS, "reads or writes")
+    if rates.growth > GROWTH_BYTES:
+        return Finding(Sign.WORKS, "fills its memory")
+    if not process.is_python and (rates.cpu > SOME_CPU or rates.reaped > SOME_CPU * 5):
+        return Finding(Sign.WORKS, "computes")
+    return Finding()
+
+
+def judge(seen: SeenProcess) -> Finding:
+    if seen.process.stopped:
+        return Finding()
+    findings = [by_counters(seen.process, seen.rates), _of_the_rest(seen)]
+    findings += (_of_awaited(one, seen) for one in seen.threads if one.thread.is_awaited)
+    findings += (_of_helper(one, seen) for one in seen.threads if not one.thread.is_awaited)
+    return max(findings)
+
+
+def waits_for_its_gpu(one: SeenThread, seen: SeenProcess) -> bool:
+    """Such a thread spins, or in `backward` sleeps while a thread of PyTorch's does."""
+    in_torch = one.thread.frames[0].file.startswith("torch/")
+    return seen.gpu in ("waits", "unknown") and not one.changed and (one.runs_flat_out or in_torch)
+
+
+def is_deadlocked(seen: SeenProcess) -> bool:
+    """For a process that shows no sign. Only a worker's first thread counts: while that waits, no other call can come."""
+    return seen.process.kind == "worker" and any(
+        one.thread.id == seen.process.pid
+        and one.thread.waits == "lock"
+        and one.thread.blocked.seconds == math.inf
+        and not one.woke
+        and not one.is_in_library
+        for one in seen.threads
+    )
+
+
+def takes_calls(seen: SeenProcess) -> bool:
+    return seen.has_answered or (
+        seen.process.kind == "worker"
+        and any(
+            one.thread.is_awaited
+            and one.woke
+            and one.thread.waits not in ("ray", "collective")
+            and loops.around(one.thread.working_frames).kind != "open"
+            and (one.changed or one.thread.waits == "timer")
+            for one in seen.threads
+        )
+    )
+
+
+def _of_the_rest(seen: SeenProcess) -> Finding:
+    """Its GPU, its connections, its coroutines, and the threads that run no Python."""
+    if seen.gpu == "works":
+        return Finding(Sign.WORKS, "keeps its GPU at work")
+    if seen.network_bytes > NETWORK_BYTES:
+        return Finding(Sign.WORKS, "sends or receives")
+    # NCCL's threads spin while its kernel does.
+    if seen.gpu != "waits" and seen.unseen_cpu > MUCH_CPU:
+        if seen.gpu == "unknown" and seen.uses_nccl:
+            return Finding(Sign.UNKNOWN, "computes or waits for a GPU, which does not tell")
+        return Finding(Sign.WORKS, "computes")
+    return _of_coroutines(seen) if seen.loop_lives else Finding()
+
+
+def _of_coroutines(seen: SeenProcess) -> Finding:
+    if seen.replies > REPLIES:
+        return Finding(Sign.WORKS, "talks to a service")
+    if seen.connections:
+        return Finding(Sign.UNKNOWN, "may be waiting for a service")
+    return Finding(Sign.TIMER, "has coroutines that wake now and then")
+
+
+def _of_awaited(one: SeenThread, seen: SeenProcess) -> Finding:
+    thread, rates = one.thread, one.rates
+    if waits_for_its_gpu(one, seen):
+        if seen.gpu == "unknown":
+            return Finding(Sign.UNKNOWN, "computes or waits for a GPU, which does not tell")
+        return Finding() if seen.uses_nccl else Finding(Sign.UNKNOWN, "waits for a GPU that does little")
+    loop = loops.around(thread.working_frames)
+    if loop.is_passive:
+        return Finding()
+    if loop.only_waits and (one.woke or one.runs_flat_out) and thread.waits in ("", "timer"):
+        # Without a pause, a call that looks like a question may be the work itself.
+        return Finding(Sign.UNKNOWN if rates.cpu > MUCH_CPU and loop.pauses else Sign.POLLS, "polls")
+    # Ray's libraries poll in the thread that calls them.
+    polls_within = thread.waits in ("ray", "collective") and not one.changed
+    polls = loop.kind == "open" and loop.pauses
+    cheap = rates.cpu <= SOME_CPU or (polls and rates.cpu < CPU_FOR_A_WAKE * rates.sleeps)
+    if one.runs_flat_out or not (cheap or polls_within):
+        return Finding(Sign.WORKS, "computes")
+    if thread.waits == "program" and seen.rates.reaped > SOME_CPU:
+        return Finding(Sign.WORKS, "runs programs")
+    if (
+        one.woke
+        and not polls
+        and not polls_within
+        and (seen.replies or (one.changed and thread.waits == "service"))
+    ):
+        return Finding(Sign.WORKS, "talks to a service or its peers")
+    return _of_a_wait(one, seen, loop)
+
+
+def _of_a_wait(one: SeenThread, seen: SeenProcess, loop: loops.Loop) -> Finding:
+    thread = one.thread
+    is_endless = (thread.blocked.seconds or 0.0) > FOR_EVER
+    match thread.waits:
+        case "ray" | "collective" if not one.changed:
+            return Finding()
+        case "person" | "clients":
+            return Finding(Sign.UNKNOWN, f"waits for {'a person' if thread.waits == 'person' else 'clients'}")
+        case "service":
+            return Finding(Sign.UNKNOWN, "waits for a service")
+        case "program" if not seen.has_python_child:
+            return Finding(Sign.UNKNOWN, "waits for a program")
+        case "coroutines":
+            return _of_coroutines(seen) if one.woke or seen.connections or not is_endless else Finding()
+        case "program" | "threads" | "lock" if not one.changed:
+            # A library may be waiting for threads of its own, which compute or talk to a store.
+            if thread.blocked.call == "lock" and seen.unseen_cpu > 2 * SOME_CPU:
+                return Finding(Sign.UNKNOWN, "has threads that do a little")
+            if is_endless and seen.connections and (one.is_in_library or thread.waits == "threads"):
+                return Finding(Sign.UNKNOWN, "may be waiting for a service")
+            if is_endless or thread.blocked.call != "lock" or (one.is_in_library and loop.kind == "open"):
+                return Finding()
+        case "timer" if is_endless and not one.woke:
+            return Finding(Sign.POLLS, "sleeps for a long time")
+        case "" if not one.woke:
+            return Finding(Sign.UNKNOWN, "waits in the kernel")
+    return Finding(Sign.POLLS, "polls") if loop.only_waits else Finding(Sign.TIMER, "mostly sleeps")
+
+
+def _of_helper(one: SeenThread, seen: SeenProcess) -> Finding:
+    """One that goes round for ever and does little is a heartbeat or a logger, unless the job waits for it."""
+    waits = {other.thread.waits for other in seen.threads if other.thread.is_awaited}
+    loop = loops.around(one.thread.working_frames)
+    is_own = any("-packages/" not in frame.file for frame in one.thread.working_frames)
+    is_periodic = loop.kind == "open" and (loop.pauses or not is_own)
+    if waits & {"threads", "coroutines"} or (not is_periodic and (not waits or "lock" in waits)):
+        return _of_awaited(one, seen) if is_own or one.rates.cpu > SOME_CPU or waits else Finding()
+    if loop.only_waits or waits_for_its_gpu(one, seen):
+        return Finding()
+    if one.runs_flat_out:
+        return Finding(Sign.WORKS, "computes")
+    if one.rates.cpu > SOME_CPU or (one.thread.waits in ("service", "program") and one.changed):
+        return Finding(Sign.UNKNOWN, "has a thread that does a little")
+    return (
+        Finding(Sign.TIMER, "has a thread that mostly sleeps") if one.woke and not is_periodic else Finding()
+    )

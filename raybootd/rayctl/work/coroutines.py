@@ -1,0 +1,62 @@
+"""Letting `stacks` see the coroutines of an async actor, which are on no thread's stack while they wait.
+
+`raybootd.pth` imports this into the node's Python processes. The actor's own loop answers, and only when asked.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from raybootd.rayctl.work import patches
+
+VARIABLES = {"RAYBOOTD_SHOWS_COROUTINES": "1"}
+NEW_EVENT_LOOP = "ray._private.async_compat:get_new_event_loop"
+MOST = 200
+
+_loops: list[Any] = []
+
+
+def install() -> None:
+    patches.on_import(NEW_EVENT_LOOP, _listening, "`stacks` shows no coroutines")
+
+
+def _listening(new_loop: Callable[[], Any]) -> Callable[[], Any]:
+    @functools.wraps(new_loop)
+    def wrapper() -> Any:
+        _loops.append(loop := new_loop())
+        if len(_loops) == 1:
+            with contextlib.suppress(OSError):
+                server = socket.socket(socket.AF_UNIX)
+                server.setblocking(False)
+                server.bind(f"\0raybootd-coroutines-{os.getpid()}")
+                server.listen()
+                loop.add_reader(server, _answer, server)
+        return loop
+
+    return wrapper
+
+
+def _answer(server: socket.socket) -> None:
+    """With places in the code, and no value of any variable. It never waits for the caller."""
+    import asyncio
+
+    with contextlib.suppress(OSError, RuntimeError), server.accept()[0] as caller:
+        _, user, _ = struct.unpack("3i", caller.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user in (0, os.getuid()):
+            tasks = [task for loop in _loops for task in asyncio.all_tasks(loop)][:MOST]
+            # By the stack, the name of one task that has it.
+            found = {tuple(_places(task.get_coro())): task.get_name() for task in tasks}
+            caller.setblocking(False)
+            caller.sendall(json.dumps([(name, places) for places, name in found.items()]).encode())
+
+
+def _places(awaited: Any) -> Iterator[tuple[str, str, int]]:
+    """The outermost comes first."""
+    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        yield frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno or 0
+        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
