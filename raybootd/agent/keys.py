@@ -10,7 +10,7 @@ from raybootd.agent.context import Context, Handlers
 from raybootd.agent.directory import Directory
 from raybootd.config import contact, secret
 from raybootd.config.secret import Keys
-from raybootd.core.protocol.effects import ForgetFormerSecret
+from raybootd.core.protocol.effects import ForgetFormerSecret, TakeOwnKeys
 from raybootd.core.protocol.events import SecretLoaded, Waiting
 from raybootd.core.protocol.messages import FORMAT
 from raybootd.errors import RaybootdError
@@ -28,7 +28,10 @@ class KeyKeeper:
         self._context, self._server = context, server
         self._site = tls_files.of_site(os.environ)
         self._contact = b""
-        self.handlers: Handlers = {ForgetFormerSecret: self._forget_former}
+        self.handlers: Handlers = {
+            ForgetFormerSecret: self._forget_former,
+            TakeOwnKeys: lambda effect: context.keyring.adopt(()),
+        }
 
     async def load(self, inherited: Keys | None, reloads: bool) -> None:
         context, plan = self._context, self._context.plan
@@ -62,7 +65,7 @@ class KeyKeeper:
             context.journal.say(
                 "took the new secret; the old one works until every node has it, and Ray keeps its token"
                 + " and certificates" * settings.tls
-                + " until the whole cluster is stopped and started",
+                + " until no work runs, or until `raybootd restart`",
                 "warning",
             )
         return keys
@@ -88,7 +91,7 @@ class KeyKeeper:
         )
         # The lane keeps its order, so these are written before any later start of Ray reads them.
         context.disk.submit(self.keep_files, renew=True)
-        context.post(SecretLoaded(keys.digest, bool(keys.former_signing)))
+        context.post(SecretLoaded(keys.digest, bool(keys.former_signing), keys.derived is not None))
 
     def _ray_variables(self) -> dict[str, str]:
         context = self._context

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from raybootd.agent import config, identity, saved
 from raybootd.agent.api.routes import Routes
+from raybootd.agent.checks import libraries
 from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
@@ -129,6 +130,7 @@ async def _start(keeper: KeeperLink) -> None:
         Table(context), Members(context), HeadStore(context), Hook(context), hardware, keys, routes.stacks
     )
     startup = Startup(context, inherited, routes.server)
+    runtime.add(startup)
 
     await startup.restore_folders()
     await children.start()
@@ -141,6 +143,7 @@ async def _start(keeper: KeeperLink) -> None:
         await startup.do_as_the_running_cluster()
         context.start(startup.keep_folders(keys.keep_files))
         context.start(logs.keep_within_bounds())
+        context.start(libraries.watch(context))
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if inherited.set_up or inherited.failure else await gpus_once_set_up(context)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from raybootd.agent import encryption, identity
-from raybootd.agent.context import Context
+from raybootd.agent.context import Context, Handlers
 from raybootd.agent.saved import Inheritance
-from raybootd.core.protocol.effects import Record, Say
+from raybootd.core.protocol.effects import Record, ReplaceAgent, Say
 from raybootd.core.protocol.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.messages import Fault, Outcome
@@ -31,6 +31,7 @@ class Startup:
         self._context, self._inherited, self._server = context, inherited, server
         self._plan, self._me = context.plan, context.me
         self._cut_short_at: float | None = None
+        self.handlers: Handlers = {ReplaceAgent: lambda effect: self._start_over()}
 
     async def or_give_up(self, work: Awaitable[None]) -> CannotGoOn | None:
         try:

@@ -4,13 +4,16 @@ import contextlib
 import os
 import shlex
 import signal
+import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from raybootd import access
-from raybootd.cli import private_code
+from raybootd.cli import private_code, watching_nodes
 from raybootd.cli.parser import Arguments
 from raybootd.config.settings import Settings
+from raybootd.core.hostlist import fold
 from raybootd.core.protocol.messages import Answer, Status
 from raybootd.core.units import show_duration
 from raybootd.errors import RaybootdError, UsageError
@@ -22,6 +25,14 @@ WAIT_HOLD = 5.0
 # Beyond the grace.
 STOP_LIMIT = 120.0
 HANDOVER_LIMIT = 120.0
+# For reloads and installations that came just before a restart to be known; and for Ray to be up again.
+RESTART_PATIENCE = 20.0
+RESTART_LIMIT = 600.0
+# A node's keeper outlives its agent by a moment, and until it has gone `systemctl start` does nothing.
+KEEPER_EXIT = 1.0
+CONNECT_LIMIT = 2.0
+WATCHED_AT_ONCE = 64
+LONGEST_REASON = 200
 
 
 def wait(args: Arguments) -> int:
@@ -87,7 +98,11 @@ def exec_(args: Arguments) -> int:
 
 def stop(args: Arguments) -> int:
     cluster = access.find(args.flags)
-    limit = STOP_LIMIT + cluster.ask("settings", Settings).grace
+    settings, status = cluster.ask("settings", Settings), cluster.ask("status", Status)
+    limit = STOP_LIMIT + settings.grace
+    agents = {node.name: (node.address, node.port) for node in status.nodes if node.answers and node.port}
+    if status.head is None:
+        agents = {str(p): (p.host, p.port or cluster.endpoints[0][1]) for p in settings.peers}
     answer = cluster.ask("stop", Answer)
     if not answer.done:
         print(f"raybootd: {answer.text}", file=sys.stderr)
@@ -99,31 +114,96 @@ def stop(args: Arguments) -> int:
         if time.monotonic() > deadline:
             raise RaybootdError(f"this host's node is still stopping after {show_duration(limit)}")
         time.sleep(0.05)
+    with ThreadPoolExecutor(WATCHED_AT_ONCE) as pool:
+        gone = pool.map(lambda agent: _goes_by(agent, deadline), agents.values())
+        if late := [name for name, has_gone in zip(agents, gone, strict=True) if not has_gone]:
+            raise RaybootdError(f"{fold(late, most=8)} still stopping after {show_duration(limit)}")
+    if len(agents) > len(cluster.folders):
+        time.sleep(KEEPER_EXIT)
     return 0
 
 
+def _goes_by(agent: tuple[str, int], deadline: float) -> bool:
+    while True:
+        try:
+            socket.create_connection(agent, CONNECT_LIMIT).close()
+        except OSError:
+            return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(2 * RETRY)
+
+
+def restart(args: Arguments) -> int:
+    cluster = access.find(args.flags)
+    watch = watching_nodes.Watch(args.flags)
+    before, deadline = watch.until(lambda status: "", RESTART_PATIENCE), time.monotonic() + RESTART_PATIENCE
+    while not (answer := cluster.ask("restart", Answer, force=args.force)).done:
+        if time.monotonic() > deadline:
+            raise RaybootdError(answer.text)
+        time.sleep(watching_nodes.PERIOD)
+    were_ready = sum(node.state == "ready" for node in before.nodes)
+
+    def waits_for(status: Status) -> str:
+        if status.restart != answer.text:
+            raise RaybootdError("the restart was called off; `raybootd events` says why")
+        if status.restarting:
+            return "Ray to stop on the head"
+        back = sum(node.state == "ready" for node in status.nodes)
+        is_up = status.state == "ready" or (status.session and before.state != "ready")
+        return "" if is_up and back >= were_ready else f"Ray to start: {status.summary}"
+
+    status = watch.until(waits_for, RESTART_LIMIT)
+    print(f"Ray has started anew: {status.summary}")
+    return 0
+
+
+def as_reason(text: str) -> str:
+    """One line that a table can show."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text).split())
+    return line if len(line) <= LONGEST_REASON else f"{line[: LONGEST_REASON - 3]}..."
+
+
 def drain(args: Arguments) -> int:
-    print(access.find(args.flags).ask("drain", Answer, node=args.node).text)
+    names = watching_nodes.named(args.names)
+    answer = access.find(args.flags).ask(
+        "drain", Answer, node=",".join(args.names), reason=as_reason(args.reason)
+    )
+    print(answer.text, flush=True)
+    if args.wait:
+        watching_nodes.Watch(args.flags).until(lambda status: watching_nodes.still_in_ray(status, names))
+        print(f"{fold(names, most=8)} drained")
     return 0
 
 
 def remove(args: Arguments) -> int:
-    print(access.find(args.flags).ask("remove", Answer, node=args.node).text)
+    watching_nodes.named(args.names)
+    print(access.find(args.flags).ask("remove", Answer, node=",".join(args.names)).text)
     return 0
 
 
 def undrain(args: Arguments) -> int:
+    """One node that must stay out does not keep the others out."""
+    names, problems = watching_nodes.named(args.names), []
     try:
         cluster = access.find(args.flags)
     except Unreachable:
-        if not _end_quarantine_here(args):
+        if len(names) > 1 or not _end_quarantine_here(args, names[0]):
             raise
-    else:
-        print(cluster.ask("undrain", Answer, node=args.node).text)
+        return 0
+    for name in names:
+        try:
+            print(cluster.ask("undrain", Answer, node=name).text)
+        except (Unreachable, Foreign):
+            raise
+        except RaybootdError as error:
+            problems.append(str(error))
+    if problems:
+        raise RaybootdError("; ".join(problems[:3]) + f"; and {len(problems) - 3} more" * (len(problems) > 3))
     return 0
 
 
-def _end_quarantine_here(args: Arguments) -> bool:
+def _end_quarantine_here(args: Arguments, name: str) -> bool:
     """Between two runs there is no agent to ask. The next one checks the host before it joins."""
     from raybootd.host import quarantine
 
@@ -133,7 +213,7 @@ def _end_quarantine_here(args: Arguments) -> bool:
         for node in access.local_nodes(args.flags, access.settings_of(args.flags))
         if quarantine.read(node)
     ]
-    if not nodes or args.node.lower().partition(".")[0] != hostname.lower().partition(".")[0]:
+    if not nodes or name.partition(".")[0] != hostname.lower().partition(".")[0]:
         return False
     for node in nodes:
         quarantine.write(node, None)

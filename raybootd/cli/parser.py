@@ -113,7 +113,25 @@ def _why(parser: argparse.ArgumentParser) -> None:
 
 
 def _node(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("node", metavar="NODE", help="Its name, address or rank.")
+    parser.add_argument(
+        "names", metavar="NODES", nargs="+", help="Names, addresses or ranks, as in gpu[01-04],7."
+    )
+
+
+def _drain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--wait", action="store_true", help="Return only once they have left Ray.")
+    parser.add_argument("--reason", metavar="TEXT", default="", help="For `status` to show.")
+
+
+def _roll(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", metavar="NODES", nargs="*", help="A host list. Default: all.")
+    parser.add_argument(
+        "--timeout",
+        metavar="T",
+        type=typed(parse_duration),
+        default=1800.0,
+        help="For a node to be back and well after CMD. Default: 30m.",
+    )
 
 
 def _nodes(parser: argparse.ArgumentParser) -> None:
@@ -241,20 +259,37 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     "exec": ("control.exec_", "Run CMD here, with the cluster's address and token.", "-- CMD...", [_finding]),
     "env": ("control.env", "Print the cluster's address and token as shell exports.", "", [_finding]),
     "stop": ("control.stop", "Stop the whole cluster.", "", [_finding]),
-    "drain": ("control.drain", "Take a node out of Ray once its work has ended.", "", [_node, _finding]),
+    "drain": (
+        "control.drain",
+        "Take nodes out of Ray once their work has ended.",
+        "",
+        [_node, _drain, _finding],
+    ),
     "undrain": (
         "control.undrain",
-        "Put a drained or removed node back, or a quarantined one if its checks now pass.",
+        "Put drained or removed nodes back, or quarantined ones if their checks now pass.",
         "",
         [_node, _finding],
     ),
     "remove": (
         "control.remove",
-        "Retire a host: it is no longer missed, listed or counted.",
+        "Retire hosts: they are no longer missed, listed or counted.",
         "",
         [_node, _finding],
     ),
     "handover": ("control.handover", "Move the head, for maintenance.", "", [_handover, _force, _finding]),
+    "roll": (
+        "roll.roll",
+        "Take the nodes out of work one at a time, and run CMD here with each one's name in RAYBOOTD_NODE.",
+        "[NODES] -- CMD...",
+        [_roll, _finding],
+    ),
+    "restart": (
+        "control.restart",
+        "Start Ray anew on every node, for a new Ray or a new token.",
+        "",
+        [_force, _finding],
+    ),
     "why": (
         "why.why",
         "Name the first failure, also after the cluster is gone.",
@@ -351,7 +386,7 @@ def parse(argv: list[str]) -> tuple[str, Arguments]:
         raise UsageError(
             f"unexpected {(unknown or command)[0]!r}" + ("; put `--` before the command" if tail else "")
         )
-    if tail.startswith("--") and not command:
+    if tail.endswith("-- CMD...") and not command:
         raise UsageError(f"no command was given: raybootd {args.name} [options] {tail}")
     args.flags = {
         key.partition(" ")[2]: value

@@ -23,7 +23,9 @@ def status(args: Arguments) -> int:
 
 def _remark(node: NodeStatus) -> str:
     differs = node.differs and f"differs from the head in {', '.join(node.differs)}"
-    return "; ".join(text for text in (node.reason, differs) if text)
+    by = node.drained_by and f"drained by {node.drained_by}"
+    drain = ": ".join(filter(None, (by, node.drain_reason)))
+    return "; ".join(text for text in (drain, node.reason, differs) if text)
 
 
 def render(status: Status) -> str:
@@ -35,14 +37,14 @@ def render(status: Status) -> str:
     if status.ray_address:
         dashboard = f", dashboard {status.dashboard_url}" if status.dashboard_url else ""
         lines.append(f"Ray {status.ray_address}{dashboard}; `raybootd dashboard` opens it in a browser")
-    lines += filter(None, (status.tls_remark, status.waiting, status.stalled))
+    lines += filter(None, (status.old_token, status.tls_remark, status.waiting, status.stalled))
     rows: list[list[object]]
     if len(status.nodes) <= MOST_ROWS:
         rows = [[n.name, n.rank, n.address, n.role, n.state, n.restarts, _remark(n)] for n in status.nodes]
     else:
         groups: dict[tuple[str, str, str], list[NodeStatus]] = {}
         for node in status.nodes:
-            groups.setdefault((node.role, node.state, ",".join(node.differs)), []).append(node)
+            groups.setdefault((node.role, node.state, _remark(node)), []).append(node)
         rows = [
             [
                 fold((n.name for n in group), most=4),

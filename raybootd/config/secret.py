@@ -27,7 +27,8 @@ class Keys(Struct, frozen=True):
     """All are empty under --insecure.
 
     Ray reads its token and certificates only when it starts. So when the secret is changed, the running
-    cluster keeps those of the old one, and passes them, encrypted, to each node that has only the new one.
+    cluster keeps those of the old one until Ray is restarted, and passes them, encrypted, to each node that
+    has only the new one.
     """
 
     signing: str = ""

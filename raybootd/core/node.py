@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from raybootd.core.cluster.cluster import Cluster
 from raybootd.core.cluster.rendezvous import Rendezvous
+from raybootd.core.cluster.restart import Restart
 from raybootd.core.cluster.table import Table
 from raybootd.core.election.succession import Succession
 from raybootd.core.election.voter import Voter
@@ -57,7 +58,7 @@ from raybootd.core.work.unplaceable import Unplaceable
 
 # Deciders whose views still change after this many passes are undoing each other's work.
 MOST_PASSES = 50
-ORDERS_THAT_CHANGE = ("stop", "drain", "undrain", "remove", "handover")
+ORDERS_THAT_CHANGE = ("stop", "drain", "undrain", "remove", "handover", "restart")
 D = TypeVar("D")
 Routes = dict[type, Callable[["Node", Any], object]]
 
@@ -110,6 +111,7 @@ class Node:
         self.health = Health(turn, saved.quarantine, saved.quarantined_at)
         self.repair = Repair(turn, supervisor)
         self.services = Services(turn, supervisor, saved.set_up)
+        self.restart = Restart(turn, supervisor, saved.ray_restarts)
         self.readiness = readiness.Readiness(turn, saved.bring_up)
         self.finds = Finds(turn)
         self.allocations = Allocations(turn, saved.allocation)
@@ -173,6 +175,7 @@ class Node:
             self._follow_leadership()
         elif self.link:
             self._end_the_heads_children()
+        yield "restart", self.restart
         yield "services", self.services
         if self.rays:
             yield "ray", self.rays
@@ -243,6 +246,7 @@ class Node:
             seen.link, seen.ray = self.link.view(), self.rays.view()
         if self.voter:
             seen.election = self.voter.view()
+        seen.restart = self.restart.view()
         if self.head:
             self.head.show()
 
@@ -256,6 +260,7 @@ class Node:
             **self.shutdown.kept(),
             **self.health.kept(),
             **self.services.kept(),
+            **self.restart.kept(),
             **self.readiness.kept(),
             **self.allocations.kept(),
             **(self.link.kept() if self.link else {}),
@@ -405,6 +410,8 @@ _ROUTES: Routes = {
     **_to(lambda node, _: node.readiness, readiness.Readiness.reached),
     **_to(lambda node, _: node.host, Host.waiting, Host.secret_loaded, Host.address_chosen),
     **_to(lambda node, _: node.host, Host.rank_confirmed, Host.checked, Host.logs_flushed),
+    **_to(lambda node, _: node.host, Host.libraries_read),
+    **_to(lambda node, _: node.restart, Restart.order),
     **_to(lambda node, _: node.faults, FaultLog.noticed, FaultLog.journal_fault, FaultLog.journal_whole),
     **_to(lambda node, _: node.faults, FaultLog.tell_head, FaultLog.head_heard, FaultLog.count_restart),
     **_to(lambda node, _: node.shutdown, Shutdown.end, Shutdown.fail, Shutdown.stop),

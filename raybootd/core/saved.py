@@ -11,7 +11,7 @@ from raybootd.core.processes.backoff import Backoff
 from raybootd.core.protocol.allocation import AllocationMemory
 from raybootd.core.protocol.findings import Quarantine
 from raybootd.core.protocol.messages import FORMAT, Assignment, Fault, Outcome, VoterRecord
-from raybootd.core.protocol.stored import Leadership, RayLaunch, Starting
+from raybootd.core.protocol.stored import Leadership, RayLaunch, Restarts, Starting
 from raybootd.core.work.attempts import Run
 
 
@@ -80,5 +80,6 @@ class Saved(Struct, frozen=True, kw_only=True):
     # The node's own Ray, and the bare head that runs beside it where there is a store.
     ray: RayLaunch | None = None
     head_ray: RayLaunch | None = field(default=None, name="ray-head")
+    ray_restarts: Restarts = Restarts()
     ray_backoff: Backoff = field(default_factory=Backoff, name="ray backoff")
     head_ray_backoff: Backoff = field(default_factory=Backoff, name="ray-head backoff")

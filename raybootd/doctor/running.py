@@ -33,6 +33,8 @@ def _of_cluster(status: Status, voters: int) -> Iterator[Finding]:
         yield Finding("cluster", "ok", text, node=head)
     else:
         yield Finding("cluster", "fault", text, "see `raybootd why`", head)
+    if status.old_token:
+        yield Finding("secret", "warning", status.old_token, node=head)
     if status.missing:
         remedy = "start raybootd there, or retire a host with `raybootd remove`"
         yield Finding("peers", "warning", "is missing", remedy, fold(status.missing, most=8))

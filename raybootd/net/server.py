@@ -19,6 +19,8 @@ from raybootd.net.signing import MAX_REQUEST_BYTES, NONCE, RECIPIENT, Verifier
 BODY_TIMEOUT = 10.0
 # A node that is refused tries again well within this time.
 REFUSAL_KEPT = 30.0
+# While the secret changes, a healthy node is refused for one and let in with the other within this time.
+SECOND_TRY = 1.0
 MOST_REFUSED = 1024
 MOST_HEADERS = 32
 LONGEST_HEADER = 4096
@@ -111,6 +113,10 @@ class Server:
         last_reason, when = self._refused.get(address, ("", now))
         self._refused[address] = reason, now
         if (reason != last_reason or now - when > REFUSAL_KEPT) and self._refusals_told.allows():
+            asyncio.get_running_loop().call_later(SECOND_TRY, self._tell_if_it_stands, address, reason)
+
+    def _tell_if_it_stands(self, address: str, reason: str) -> None:
+        if address in self._refused:
             self.on_refusal(address, reason)
 
     async def start(self, sock: socket.socket) -> None:
@@ -173,8 +179,11 @@ class Server:
         refusal = "tls" if in_the_clear else self._verifier.refusal(*signed)
         key = self._verifier.key_of(*signed) if self._verifier.former_key else self._verifier.key
         # The command line learns in this way that it must encrypt. An agent always begins with one of these routes.
-        if refusal in ("secret", "tls", "cluster") and request.path in ("/v1/find", "/v1/vote", "/v1/join"):
-            self.note_refusal(caller, refusal)
+        if request.path in ("/v1/find", "/v1/vote", "/v1/join"):
+            if refusal in ("secret", "tls", "cluster"):
+                self.note_refusal(caller, refusal)
+            elif not refusal:
+                self._refused.pop(caller.removeprefix("::ffff:"), None)
         if refusal:
             # A caller's first request has no recipient yet; that is the handshake, not a rejection.
             if refusal != "recipient" or request.headers.get(RECIPIENT):

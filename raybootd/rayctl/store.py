@@ -4,6 +4,7 @@ store.json                    whose store this is
 SESSION/epoch-N/              the tables of the head of epoch N: its own copy, so no lock is relied on
 SESSION/epoch-N.opened        GCS has opened that copy; only then may the next head copy it in turn
 SESSION/draft-N-*/            a copy that is being made; it becomes epoch-N in one step, or never
+SESSION/restart               the id of the last `restart`, before which all tables were dropped
 SESSION/head.json             the voters of the head that uses it, and a value that changes while it does
 """
 
@@ -67,7 +68,7 @@ class Store:
         self.root, self._voters = Path(root), voters
         self._owner = _Owner(FORMAT, cluster, ray)
 
-    def check(self) -> None:
+    def check(self, any_ray: bool = False) -> None:
         """Raises UsageError unless the folder is new, or this cluster's."""
         keep = "it is left as it is; move it away, or give another --head-store"
         try:
@@ -85,7 +86,12 @@ class Store:
         for what, theirs, ours in zip(
             ("format", "cluster", "Ray"), *map(msgspec.structs.astuple, (owner, self._owner)), strict=True
         ):
-            if theirs != ours:
+            if theirs != ours and what == "Ray" and not any_ray:
+                raise UsageError(
+                    f"the head store {self.root} is of Ray {theirs}, not {ours}; run `raybootd restart` once every "
+                    "host has the new Ray, or delete all that is in that folder if the cluster is down"
+                )
+            if theirs != ours and what != "Ray":
                 raise UsageError(f"the head store {self.root} is of {what} {theirs}, not {ours}; {keep}")
 
     def prove(self, session: str | None) -> None:
@@ -163,10 +169,10 @@ class Store:
         if (latest := max(self._epochs(session, "epoch-*"), default=0)) > epoch:
             raise Superseded(latest)
 
-    def prepare(self, session: str, epoch: int) -> Path:
-        """The folder for this epoch's GCS, copied from the last one that was opened."""
+    def prepare(self, session: str, epoch: int, restart: str = "") -> Path:
+        """The folder for this epoch's GCS: copied from the last one that was opened, or empty for a new restart."""
         check_mounted(self.root)
-        self.check()
+        self.check(any_ray=bool(restart))
         self.check_unshared(session)
         target = self._folder(session, epoch)
         try:
@@ -176,6 +182,8 @@ class Store:
             self.stay_current(session, epoch)
             # The folder comes first, since it tells the last head that its time is over.
             target.mkdir(exist_ok=True)
+            if restart:
+                self._drop_tables(target, restart)
             opened = max(self._epochs(session, "epoch-*.opened"), default=None)
             if opened == epoch:
                 _check_tables(target)
@@ -184,6 +192,21 @@ class Store:
         except OSError as error:
             raise self._unusable(error) from None
         return target
+
+    def _drop_tables(self, target: Path, restart: str) -> None:
+        """Once for each restart. The target itself stays, since it fences off earlier heads."""
+        mark = target.with_name("restart")
+        if mark.exists() and mark.read_bytes() == restart.encode():
+            return
+        for epoch in sorted(self._epochs(target.parent.name, "epoch-*.opened")):
+            target.with_name(f"epoch-{epoch}.opened").unlink()
+        for path in list(target.iterdir()):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        write_whole(self.root / "store.json", msgspec.json.encode(self._owner), durable=True)
+        write_whole(mark, restart.encode(), durable=True)
 
     def mark_opened(self, session: str, epoch: int) -> None:
         """Raises Superseded if a later head has begun meanwhile: it may have copied an older epoch."""

@@ -1,13 +1,15 @@
-"""docs/runbook.md, followed line by line under real systemd, with a Serve application answering throughout."""
+"""docs/runbook.md, followed line by line under real systemd, with work of each kind running throughout."""
 
 import json
 import re
+import signal
 import sys
 from datetime import datetime
 from pathlib import Path
 
 import pytest
 
+from raybootd.rayctl.environment import ray_version
 from tests.conftest import need, need_module, need_store, open_net
 from tests.hosts import RAYBOOTD, ROOT, SMALL, until
 
@@ -28,6 +30,15 @@ def hello(request):
     return "hello"
 app = hello.bind()
 """
+# A host's own libraries, which come before those of the environment.
+OWN_LIBRARIES = "[Service]\nEnvironment=PYTHONPATH=/shared/site/%H\n"
+STAND_INS = {
+    # The test does what is asked on that host, and then takes the request away.
+    "ssh": 'echo "$2" >/shared/draft; mv /shared/draft /shared/ssh/$1; while [ -e /shared/ssh/$1 ]; do sleep 0.2; done',
+    "apt-get": "",
+    "pip": "mkdir -p /shared/site/$(hostname)/ray-$NEW_RAY.dist-info",
+}
+WITNESSES = ("submitted", "driver", "detached")
 
 
 @pytest.fixture(scope="module")
@@ -37,23 +48,36 @@ def net():
     need_store()
     with open_net(4, "with-systemd") as net:
         del net.env["RAYBOOTD_SECRET"]
-        net.env["PATH"] = f"{Path(RAYBOOTD).parent}:{net.env['PATH']}"
+        for folder in ("bin", "ssh", "ticks"):
+            (net.folder / "shared" / folder).mkdir(parents=True)
+        (net.folder / "shared/ticks").chmod(0o777)
+        for name, line in STAND_INS.items():
+            (net.folder / "shared/bin" / name).write_text(f"#!/bin/sh\n{line}\n")
+            (net.folder / "shared/bin" / name).chmod(0o755)
+        net.env["PATH"] = f"/shared/bin:{Path(RAYBOOTD).parent}:{net.env['PATH']}"
+        net.env |= {"NEW_RAY": f"{ray_version()}.post1", "XDG_STATE_HOME": "/shared/state"}
         for host in net:
             host.prefix = ["sd", str(host.index)]
             host.run("chmod", "o+x", *(folder for folder in ROOT.parents if folder.parts[1:2] != ("tmp",)))
             # Left to itself, useradd would now give the service another uid on each host.
             host.sh(f"for n in $(seq {host.index}); do useradd --system other$n; done")
-            host.sh(f"mkdir -p {net.folder}/shared; ln -s {net.folder}/shared /shared")
+            host.sh(f"ln -s {net.folder}/shared /shared; mkdir -p /shared/site/$(hostname)")
+            drop_in = "/etc/systemd/system/raybootd.service.d"
+            host.sh(f"mkdir -p {drop_in}; echo '{OWN_LIBRARIES}' >{drop_in}/libraries.conf")
         yield net
 
 
-def follow(net, heading, on=(0, 1, 2)):
-    """Run the commands under that heading. Each block begins by saying where: on one host, or on every host."""
+def recipe(heading):
+    """The commands under that heading. Each block begins by saying where: on one host, or on every host."""
     section = PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     blocks = re.findall(r"```sh\n# [Oo]n (every host|node\d)[^\n]*\n(.*?)```", section, re.DOTALL)
     assert blocks
+    return blocks
+
+
+def follow(net, heading, on=(0, 1, 2)):
     printed = ""
-    for where, lines in blocks:
+    for where, lines in recipe(heading):
         lines = lines.replace("install-service --peers", f"install-service {SMALL[0]} '{SMALL[1]}' --peers")
         for index in on if where == "every host" else [int(where[4:])]:
             printed += net[index].run("bash", "-ec", lines).stdout
@@ -64,14 +88,39 @@ def states(net):
     return {node["name"]: node["state"] for node in net[1].status().get("nodes", [])}
 
 
+def ticks(net):
+    files = (net.folder / "shared/ticks" / name for name in WITNESSES)
+    return [file.read_text().split() if file.exists() else [] for file in files]
+
+
+def opens(host, token):
+    """Whether the dashboard takes that token."""
+    url = host.status()["dashboard_url"]
+    line = ("curl", "-so", "/dev/null", "-w", "%{http_code}", "-H", f"Authorization: Bearer {token}")
+    return {"200": True, "401": False, "403": False}[host.run(*line, f"{url}/api/jobs/").stdout]
+
+
+def token_of(host):
+    return re.search("RAY_AUTH_TOKEN=(.*)", host.raybootd("env").stdout)[1]
+
+
+def events(net, kind):
+    told = map(json.loads, net[1].raybootd("events", "--json").stdout.splitlines())
+    return [event for event in told if event["kind"] == kind]
+
+
 def kept_answering(net):
-    count = len(net.asker.out)
+    """So do the witnesses, each as the one process that it has been from the start."""
+    count, before = len(net.asker.out), ticks(net)
     until(lambda: len(net.asker.out) > count)
+    until(lambda: all(len(now) > len(then) for now, then in zip(ticks(net), before, strict=True)))
+    assert [len(set(pids)) for pids in ticks(net)] == [1, 1, 1]
     assert set(net.asker.out.splitlines()) == {"hello"}
 
 
 def test_install(net):
     follow(net, "Install")
+    net[0].raybootd("wait")
     until(lambda: net.until_ready(nodes=3)["failover_possible"])
     assert len({host.sh("id -u raybootd") for host in net[:3]}) == 1
     report = net[2].raybootd("doctor").stdout
@@ -83,6 +132,12 @@ def test_install(net):
     net[1].raybootd("exec", "--", "sh", "-c", start)
     until(lambda: net[1].get("/", "http://127.0.0.1:8000")[1] == "hello")
     net.asker = net[1].start(sys.executable, "-c", ASK_FOR_EVER)
+    witness = (sys.executable, str(ROOT / "tests/jobs/witness.py"))
+    net.driver = net[1].start(RAYBOOTD, "exec", "--", *witness, "/shared/ticks/driver")
+    on_node1 = ("each", "--detach", "--label", "raybootd/name=node1", "--")
+    net[1].raybootd(*on_node1, *witness, "/shared/ticks/submitted")
+    net[1].raybootd("exec", "--", *witness, "/shared/ticks/detached", "detached")
+    kept_answering(net)
 
 
 def test_a_module_in_a_private_home_gets_a_line_with_the_remedy(net):
@@ -93,7 +148,20 @@ def test_a_module_in_a_private_home_gets_a_line_with_the_remedy(net):
 
 def test_be_told(net):
     follow(net, "Be told when something happens")
-    until(lambda: all(not node["differs"] for node in net[1].status()["nodes"]))
+    until(lambda: [node["differs"] for node in net[1].status().get("nodes", [])] == [[]] * 3)
+    until(lambda: all("reloaded" in host.run("journalctl", "--unit=raybootd").stdout for host in net[:3]))
+    net.until_ready(nodes=3)
+    kept_answering(net)
+
+
+def test_a_library_that_differs_on_one_host_is_shown(net):
+    folders = [net.folder / f"shared/site/node{n}/scipy-1.{n // 2}.dist-info" for n in range(3)]
+    for folder in folders:
+        folder.mkdir()
+    until(lambda: [node["differs"] for node in net[1].status()["nodes"]] == [[], [], ["scipy"]])
+    assert "it has scipy 1.1, but node0 has 1.0" in net[1].raybootd("status").stdout
+    for folder in folders:
+        folder.rmdir()
 
 
 def test_add_a_host(net):
@@ -112,8 +180,25 @@ def test_the_dashboard_and_a_handover(net):
     assert net[2].run("setpriv", "--reuid=other1", *status).stdout == "403"
     assert "node2 is head" in follow(net, "Take a host out for maintenance")
     assert net[2].run(*status).stdout == "200"
-    until(lambda: states(net).get("node0") == "drained")
+    assert states(net)["node0"] == "drained"
+    assert "drained by root: new fans" in net[1].raybootd("status").stdout
     assert net[1].status()["state"] == "ready"
+    kept_answering(net)
+
+
+def test_patch_the_hosts_and_the_head_last(net):
+    ((_, line),), patched = recipe("Patch the hosts"), []
+    roll = net[1].start("bash", "-ec", line)
+    for _ in range(2):
+        request = until(lambda: next((net.folder / "shared/ssh").iterdir(), None))
+        assert states(net)[request.name] == "drained"
+        assert net[1].status()["head"] != request.name
+        net[int(request.name[4:])].sh(request.read_text())
+        patched.append(request.name)
+        request.unlink()
+    roll.says("rolled node[2-3]")
+    assert patched == ["node3", "node2"]
+    assert states(net) == {"node0": "drained", "node1": "ready", "node2": "ready", "node3": "ready"}
     kept_answering(net)
 
 
@@ -127,7 +212,7 @@ def test_change_the_secret_while_a_host_is_off(net):
         True,
     )
     assert "reach" not in {check for check, _ in texts}
-    old = net[1].sh("cat /etc/raybootd/secret")
+    old, net.old_token = net[1].sh("cat /etc/raybootd/secret"), token_of(net[1])
     follow(net, "Change the secret")
     until(lambda: "the old one is refused" in net[1].run("journalctl", "--unit=raybootd").stdout)
     refused = net.login.raybootd("status", "--peers", "node1", env={"RAYBOOTD_SECRET": old}, check=False)
@@ -137,6 +222,10 @@ def test_change_the_secret_while_a_host_is_off(net):
     net[3].sh("raybootd install-service --secret-file /shared/new-secret; systemctl restart raybootd")
     until(lambda: states(net).get("node3") == "ready")
     assert "node3" in net[3].driver("counters.py", "make", "node3")
+    assert opens(net[1], net.old_token)
+    assert "the old token still opens" in net[1].raybootd("status").stdout
+    assert "the old token still opens" in net[3].raybootd("doctor", check=False).stdout
+    assert "raybootd_old_token_in_force 1" in net[1].get("/metrics")[1]
     kept_answering(net)
 
 
@@ -153,18 +242,68 @@ def test_retire_a_voter(net):
         [],
         [0] * 3,
     )
+    net[1].raybootd("handover", "node2")
+    on_node2 = ("each", "--detach", "--name", "doomed", "--label", "raybootd/name=node2", "--")
+    net[1].raybootd(*on_node2, "sh", "-c", "echo last words; sleep 600")
+    copies = net.folder / "shared/raybootd/logs"
+    until(lambda: any("\nlast words" in log.read_text() for log in copies.glob("*/node2/*/job-driver-*")))
     net[2].power_off()
     net.until_ready(asked=1, nodes=2, also=lambda status: status["head"] == "node1")
     kept_answering(net)
+    assert "another secret" not in net[1].raybootd("status").stdout
+    assert len({event["node"] for event in events(net, "refusal")}) <= 1  # node3 did have another
+
+
+def test_a_roll_keeps_the_majority(net):
+    waiting = net[1].start(RAYBOOTD, "roll", "node3", "--", "true")
+    waiting.says("waiting for node2 to be back, since the voters would lose their majority")
+    waiting.signal(signal.SIGINT)
+    waiting.says("the same line goes on from there")
+    assert states(net)["node3"] == "ready"
+
+
+def test_upgrade_ray_ends_the_work_and_shuts_out_the_old_token(net):
+    refused = net[1].raybootd("restart", check=False)
+    assert (refused.returncode > 0, "the detached actor witness" in refused.stderr) == (True, True)
+    kept_answering(net)
+    net[3].sh("pip install --upgrade 'ray[default]'")
+    until(lambda: "post1 is installed, but the cluster runs" in net[1].raybootd("status").stdout)
+    assert "Ray has started anew" in follow(net, "Upgrade Ray", on=(1, 3))
+    status = net[1].status()
+    assert [(node["name"], node["state"], node["reason"]) for node in status["nodes"] if node["answers"]] == [
+        ("node1", "ready", ""),
+        ("node3", "ready", ""),
+    ]
+    assert (status["head"], status["old_token"], net[1].raybootd("jobs", "--json").stdout.strip()) == (
+        "node1",
+        None,
+        "",
+    )
+    assert (opens(net[1], net.old_token), opens(net[1], token_of(net[1]))) == (False, True)
+    assert "Ray was restarted" in events(net, "lost")[-1]["message"]
+    assert "post1" in (net.folder / "shared/raybootd/store/store.json").read_text()
+
+
+def test_an_idle_cluster_shuts_out_the_old_token_by_itself(net):
+    old = token_of(net[1])
+    net[1].sh("rm /shared/new-secret")
+    follow(net, "Change the secret", on=(1, 3))
+    until(lambda: re.search(f"RAY_AUTH_TOKEN=(?!{old})", net[3].raybootd("env", check=False).stdout))
+    net.until_ready(asked=1, nodes=2)
+    assert (opens(net[1], old), net[1].status()["old_token"]) == (False, None)
+    assert "node3" in net[3].driver("counters.py", "make", "node3")
 
 
 def test_the_history_has_it_all_and_the_hook_heard_it(net):
-    assert "where the time went" in follow(net, "See what happened")
+    printed = follow(net, "See what happened")
+    assert ("where the time went" in printed, "\nlast words" in printed) == (True, True)
     lines = net[1].raybootd("events", "--json", "--log-dir", "/shared/raybootd/logs").stdout.splitlines()
     told = [json.loads(line) for line in lines]
     commands = [event["message"] for event in told if event["kind"] == "command"]
-    assert commands == [
-        f"root ran `raybootd {line}`" for line in ("handover node2", "drain node0", "remove node0")
+    rolled = ["drain node3", "undrain node3", "handover", "drain node2", "undrain node2"]
+    assert [re.fullmatch("root ran `raybootd (.*?)( --reason .*)?`", text)[1] for text in commands] == [
+        *("handover node2", "drain node0", *rolled),
+        *("remove node0", "handover node2", "restart --force"),
     ]
     assert {"head", "join", "reload", "fault", "working"} <= {event["kind"] for event in told}
     # How the time divides depends on the machine's speed. But all of it is accounted for.
@@ -177,3 +316,10 @@ def test_the_history_has_it_all_and_the_hook_heard_it(net):
         for line in (net.folder / "shared/raybootd/logs/events.jsonl").read_text().splitlines()
     ]
     assert [event["message"] for event in heard if event["kind"] == "command"] == commands
+
+
+def test_stop_returns_once_every_host_has_stopped(net):
+    net[1].raybootd("stop")
+    assert [net[n].run("systemctl", "is-active", "raybootd", check=False).stdout for n in (3, 1)] == [
+        "inactive\n"
+    ] * 2

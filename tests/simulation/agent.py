@@ -40,7 +40,9 @@ class Agent:
         self.listed = self.host.peers or range(len(self.world.hosts))
         self.rank = self.listed.index(self.host.rank) if self.host.rank in self.listed else None
         retries = config.retries if config.mode == "run" else None
-        compatibility = Compatibility(config.mode, config.voters, config.store, "2.61.0", "3.11.0", retries)
+        compatibility = Compatibility(
+            config.mode, config.voters, config.store, self.host.libraries["ray"], "3.11.0", retries
+        )
         relay = ("relay", 6378, 8264) if config.store else None
         host = self.host
         me = Identity(
@@ -61,6 +63,9 @@ class Agent:
         post(events.ChildrenChanged(dict(self.keeper.children), self.keeper.stop_signal))
         if predecessors_fault:
             post(events.Noticed(Fault(host.name, "agent", f"the agent {predecessors_fault}", minor=True)))
+        if host.has_old_token is not None:
+            post(events.SecretLoaded("new", has_old_token=host.has_old_token))
+        post(events.LibrariesRead(host.libraries))
         record = None
         if self.rank is not None and self.rank < config.voters:
             usable = host.vote and (config.mode == "serve" or host.vote[0] == self.keeper.incarnation)
@@ -73,6 +78,11 @@ class Agent:
             post(events.AddressChosen(host.name, "simulated"))
         if record:
             post(events.RankConfirmed())
+
+    def take_own_keys(self, effect):
+        if self.host.has_old_token:
+            self.host.has_old_token = False
+            self.post(events.SecretLoaded("new"))
 
     def look(self):
         self.post(events.HealthLooked("nvidia", self.host.findings))
@@ -395,7 +405,11 @@ class Agent:
         elif effect.use == "watch":
             self.world.after(1.0, self.run, self._use_store, effect)
         else:
-            self.post(events.StoreUsed(effect, store.prepare(*where) if effect.use == "prepare" else ""))
+            self.post(
+                events.StoreUsed(
+                    effect, store.prepare(*where, effect.restart) if effect.use == "prepare" else ""
+                )
+            )
 
     # Processes
 
@@ -554,5 +568,9 @@ _HANDLERS = {
     ),
     effects.DrainForNotice: lambda agent, effect: agent.world.slurm.drains.append(effect),
     effects.Requeue: lambda agent, effect: agent.later(0.02, agent.world.slurm.requeue(agent.host, effect)),
+    effects.ReplaceAgent: lambda agent, effect: agent.world.after(
+        0.01, agent.run, agent.keeper.replace_agent, None
+    ),
+    effects.TakeOwnKeys: Agent.take_own_keys,
     effects.Exit: lambda agent, effect: agent.host.exited(effect.outcome),
 }

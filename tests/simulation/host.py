@@ -33,6 +33,9 @@ class Host:
         self.rdma_ports = ""
         # The outcome with which each of its lives has ended.
         self.exits = []
+        self.libraries = {"ray": "2.61.0", "numpy": "2.1.0"}
+        # None until the secret has been changed.
+        self.has_old_token = None
         self.store_problem = ""
         # The ranks of the hosts that its config file lists, once that differs from the cluster's first.
         self.peers = ()

@@ -7,6 +7,7 @@ An act that costs something needs a cause that really was there, and `excuses` h
 import math
 from collections import Counter, defaultdict
 
+from raybootd.core.hostlist import expand
 from raybootd.core.protocol.messages import Order
 from raybootd.core.units import shell_code
 from raybootd.errors import UNAVAILABLE, UNFINISHED
@@ -23,7 +24,12 @@ BEAT = 1.0
 LEASE, SELF_DOUBT = 2, 3
 # Failures after which a host is quarantined, and after which a new raylet counts as behind a firewall.
 STRIKES, REACH_TRIES = 3, 4
-HARMLESS = ("a drain was asked for", "a handover was asked for", "its hardware is bad")
+HARMLESS = (
+    "a drain was asked for",
+    "a handover was asked for",
+    "a restart was asked for",
+    "its hardware is bad",
+)
 # Until then the head may not have seen a job.
 KNOWN_AFTER = 2.5
 LOSS_SAID_WITHIN = 8.0
@@ -202,15 +208,29 @@ class Invariants:
             granted = self.may_step_down(
                 host, "a handover was " + ("forced" if order.force else "asked for"), lambda: host.holds(term)
             )
+        elif term and request.route == "restart":
+            granted = self.may_restart(order.force)
         elif term and request.route in ("drain", "remove"):
-            node = next(other for other in self.world.hosts if other.name == order.node.lower())
-            self.set_aside.add(node)
-            self.ever_set_aside.add(node)
-            for promise in (14,) if request.route == "drain" else (2, 6, 14):
-                granted += grant(promise, [node], "a drain was asked for", lambda: self._is_set_aside(node))
+            named = {peer.host for peer in expand(order.node)}
+            for node in (other for other in self.world.hosts if other.name in named):
+                self.set_aside.add(node)
+                self.ever_set_aside.add(node)
+                for promise in (14,) if request.route == "drain" else (2, 6, 14):
+                    granted += grant(
+                        promise, [node], "a drain was asked for", lambda node=node: self._is_set_aside(node)
+                    )
         elif term and request.route == "undrain":
             self.set_aside -= {other for other in self.world.hosts if other.name == order.node}
         self._orders[agent, request.number] = granted
+
+    def may_restart(self, forced=False):
+        """Each host may lose the raylet that it has now. Unless it is forced, no job may end with it."""
+        why = "a restart was " + ("forced" if forced else "asked for")
+        return [
+            one
+            for raylet in self.world.ray.raylets
+            for one in self.excuses.grant(14, [raylet.host], why, lambda raylet=raylet: raylet.raylet_runs)
+        ]
 
     def _is_set_aside(self, host):
         """Ray cannot call off a drain, and a host hears of `undrain` only from its head."""

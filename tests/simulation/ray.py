@@ -149,13 +149,15 @@ class Store:
 
     def __init__(self):
         self.copies, self._epochs, self._opened = {}, {}, {}
-        self.known = defaultdict(set)
+        self.known, self._restart = defaultdict(set), ""
 
     def superseded_by(self, session, epoch):
         latest = self._epochs.get(session, 0)
         return latest if latest > epoch else 0
 
-    def prepare(self, session, epoch):
+    def prepare(self, session, epoch, restart):
+        if restart not in ("", self._restart):
+            self.copies, self._opened, self.known[session], self._restart = {}, {}, set(), restart
         self._epochs[session] = epoch
         source = self.copies.get(f"{session}/{self._opened.get(session)}", {})
         self.copies.setdefault(f"{session}/{epoch}", dict(source))

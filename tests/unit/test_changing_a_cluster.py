@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from raybootd.core.protocol.events import CallerRefused
+from raybootd.core.protocol.events import CallerRefused, LibrariesRead
 from raybootd.core.protocol.messages import Order
 from tests.simulation.faults import Faults
-from tests.simulation.stories import ask, formed, heads, raylets, said
+from tests.simulation.stories import ask, exits, formed, heads, raylets, said
 from tests.simulation.world import Shape, World
 
 
@@ -231,3 +231,162 @@ def test_a_missing_host_that_is_refused_for_its_secret_is_in_the_history():
     for address in ("node1", "node3"):
         world.heads()[0].agent.post(CallerRefused(address, "is refused: it has another secret"))
     assert [record.node for _, _, record in world.history if record.kind == "refusal"] == ["node3"]
+
+
+def nodes(world):
+    return {node.name: node for node in ask(world, "status").nodes}
+
+
+def lost(world):
+    return [record.message for _, _, record in world.history if record.kind == "lost"]
+
+
+def test_a_list_is_drained_whole_or_not_at_all_and_the_next_head_knows_who_did_it_and_why():
+    world, faults = formed(nodes=5, store=True)
+    assert "no node 'node9'" in ask(world, "drain", node="node[3,9]").text
+    assert "node3 takes no new work" in ask(world, "drain", node="node[3-4]", user="ada", reason="fans").text
+    ask(world, "undrain", node="node4")
+    world.pass_time(3)
+    faults.reboot(world.hosts[0], 1000)
+    world.pass_time(15)
+    assert [(n.name, n.state, n.drained_by, n.drain_reason, n.in_ray) for n in ask(world, "status").nodes][
+        -2:
+    ] == [
+        ("node3", "drained", "ada", "fans", False),
+        ("node4", "ready", None, None, True),
+    ]
+
+
+def test_a_list_cannot_remove_the_voters_majority():
+    world, _ = formed(nodes=5)
+    assert "no majority" in ask(world, "remove", node="node[1-3]").text
+    assert set(states(world).values()) == {"ready"}
+
+
+def test_a_node_that_is_undrained_while_it_drains_is_not_said_to_be_starting():
+    world, faults = formed()
+    faults.start_job(world.hosts[1], 30)
+    world.pass_time(3)
+    faults.drain(world.hosts[2])
+    world.pass_time(3)
+    assert "only once job job0 has ended" in ask(world, "undrain", node="node2").text
+    # Ray goes on with the drain, and the job that it waits for ends by itself.
+    world.excuses.grant(14, [world.hosts[2]], "a drain was asked for", lambda: world.jobs[0].runs)
+    world.pass_time(3)
+    assert ask(world, "status").summary == "2/3 nodes; node2 still draining"
+    assert (nodes(world)["node2"].state, "job0" in nodes(world)["node2"].reason) == ("draining", True)
+    world.pass_time(35)
+    assert (world.jobs[0].state, states(world)["node2"]) == ("succeeded", "ready")
+
+
+def is_anew(world, before):
+    now = raylets(world)
+    return now.keys() == before.keys() and set(now.values()).isdisjoint(before.values())
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_restart_refuses_to_end_work_unless_it_is_forced(store):
+    world, faults = formed(nodes=4, store=store)
+    faults.start_job(world.hosts[1], 1000)
+    world.pass_time(3)
+    before = raylets(world)
+    world.order(0, "restart", Order())
+    world.pass_time(10)
+    assert (said(world, "a restart would end job job0"), raylets(world)) == (["node0"], before)
+    world.order(0, "restart", Order(force=True))
+    world.pass_time(40)
+    assert (is_anew(world, before), heads(world), ask(world, "status").state) == (True, [0], "ready")
+    assert (lost(world), world.verdicts) == (["job job0 ended: Ray was restarted"], [])
+    assert world.hosts[0].agent.loop.snapshot.lost == {"restart": 2}
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_job_that_begins_just_after_a_restart_was_ordered_calls_it_off(store):
+    world, faults = formed(store=store)
+    before = raylets(world)
+    world.order(0, "restart", Order())
+    assert world.until(lambda: "command" in kinds(world), 5, step=0.001)
+    faults.start_job(world.hosts[1], 20)
+    world.pass_time(30)
+    assert (world.jobs[0].state, raylets(world), ask(world, "status").restart) == ("succeeded", before, None)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_a_new_ray_is_shown_and_a_restart_takes_it_once_every_host_has_it(store):
+    world, _ = formed(nodes=4, maximum=3, store=store)
+    world.pass_time(10)
+    for host in world.hosts:
+        assert host.rank == 0 or "install the same on all" in ask(world, "restart", force=True).text
+        host.libraries = {"ray": "2.62.0", "numpy": "2.1.0"}
+        host.agent.post(LibrariesRead(host.libraries))
+        world.pass_time(1)
+        assert "Ray 2.62.0 is installed, but the cluster runs 2.61.0" in nodes(world)[host.name].reason
+    before = raylets(world)
+    world.order(0, "restart", Order())
+    world.pass_time(30)
+    assert (set(raylets(world).values()) & set(before.values()), ask(world, "status").state) == (
+        set(),
+        "ready",
+    )
+    assert ([node.reason for node in nodes(world).values()], exits(world)) == ([""] * 4, [None] * 4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_restart_is_finished_once_whichever_agent_dies_in_it(seed):
+    dice = random.Random(seed)
+    world, faults = formed(nodes=4, store=bool(seed % 2))
+    before = raylets(world)
+    world.order(0, "restart", Order())
+    assert world.until(lambda: "command" in kinds(world), 5, step=0.001)
+    world.pass_time(dice.uniform(0, 2))
+    faults.kill_agent(dice.choice(world.hosts[1:]))
+    world.pass_time(30)
+    assert is_anew(world, before), world.story()
+    after = raylets(world)
+    for host in world.hosts:
+        faults.reload(host)
+        world.pass_time(3)
+    assert (raylets(world), ask(world, "status").state) == (after, "ready")
+
+
+def test_no_later_head_repeats_a_restart():
+    world, faults = formed(nodes=4, store=True)
+    world.order(0, "restart", Order())
+    world.pass_time(20)
+    faults.reboot(world.hosts[3], 2)
+    world.pass_time(20)
+    before = raylets(world)
+    for head, successor in ((0, 1), (1, 0)):
+        world.order(head, "handover", Order(node=f"node{successor}"))
+        world.pass_time(15)
+        assert (heads(world), raylets(world)) == ([successor], before)
+
+
+@pytest.mark.parametrize("store", [False, True])
+def test_the_old_token_goes_once_every_host_has_the_new_secret_and_no_work_runs(store):
+    world, faults = formed(store=store)
+    before = raylets(world)
+    for host in world.hosts:
+        assert host.rank == 0 or "is not the head's" in ask(world, "status").old_token
+        if host.rank == 2:
+            faults.start_job(host, 60)
+        host.has_old_token = True
+        faults.reload(host)
+        world.pass_time(25)
+    assert "once job job0 has ended" in ask(world, "status").old_token
+    assert (ask(world, "census").old_token, raylets(world)) == (True, before)
+    world.invariants.may_restart()
+    world.pass_time(70)
+    assert (world.jobs[0].state, is_anew(world, before), lost(world)) == ("succeeded", True, [])
+    assert (ask(world, "status").old_token, kinds(world).count("restart")) == (None, 1)
+
+
+def test_a_library_that_differs_is_shown_and_one_that_is_absent_is_not():
+    world, _ = formed()
+    world.hosts[1].agent.post(LibrariesRead({"ray": "2.61.0", "numpy": "1.26.4", "torch": "2.9.0"}))
+    world.pass_time(1)
+    assert [(node.differs, node.reason) for node in ask(world, "status").nodes] == [
+        ([], ""),
+        (["numpy"], "it has numpy 1.26.4, but node0 has 2.1.0"),
+        ([], ""),
+    ]

@@ -153,6 +153,9 @@ class Metrics(Collector):
             "1 while work waits for what the cluster cannot give.",
             census.waits_in_vain,
         )
+        yield _gauge(
+            "old_token_in_force", "1 while Ray takes the token of an earlier secret.", census.old_token
+        )
         yield _gauge("voters", "How many voters the cluster has.", self._context.plan.voters)
         yield _gauge("voters_drained", "How many of them an operator has drained.", census.drained_voters)
         yield _gauge(

@@ -138,7 +138,7 @@ class HeadStore:
                         f"running work may be lost in taking over: {self._proof.doubt}", "error"
                     )
                 self._proof.forget()
-                return StoreUsed(effect, str(await lane.run(store.prepare, session, epoch)))
+                return StoreUsed(effect, str(await lane.run(store.prepare, session, epoch, effect.restart)))
             if effect.use == "mark opened":
                 await lane.run(store.mark_opened, session, epoch)
                 lane.submit(store.prune, session)

@@ -2,10 +2,13 @@
 
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.protocol.messages import Compatibility, Report
+from raybootd.core.protocol.views import RestartView
 from raybootd.core.units import show_duration
 
+_NO_RESTART = RestartView()
 
-def mismatch(roster: Roster, report: Report) -> str:
+
+def mismatch(roster: Roster, report: Report, restart: RestartView = _NO_RESTART) -> str:
     """Why this node cannot be of this cluster; empty if it can."""
     ours, theirs = roster.compatibility, report.compatibility
     # For each setting: what the node has, what the head has, and the remedy.
@@ -19,8 +22,9 @@ def mismatch(roster: Roster, report: Report) -> str:
         (_tls(theirs), _tls(ours), "give the same"),
         (_retries(theirs), _retries(ours), "give the same"),
     ]
-    # A Ray that already runs is not affected by an upgrade on disk.
-    if not report.node_id:
+    # A Ray that already runs is not affected by an upgrade on disk. In a restart, only the new agents' versions count.
+    is_behind = restart.announced and report.restart not in (None, restart.announced)
+    if not (report.node_id or restart.under_way or is_behind):
         settings.append((f"has Ray {theirs.ray}", f"has Ray {ours.ray}", "install the same version"))
         if not (theirs.any_python_patch and theirs.python.split(".")[:2] == ours.python.split(".")[:2]):
             settings.append(

@@ -36,6 +36,7 @@ class Announcer:
             # A worker needs the head's raylet in the table.
             open=bool(seen.ray.session and seen.ray.head_node_id and roster.seats.are_open),
             one_secret=seen.cluster.one_secret,
+            restart=seen.restart.announced,
         )
         personal = Personal(seen.may_drain, seen.quarantines.repairing, seen.losses.notes)
         self._rendezvous.publish(notice, personal, seen.cluster.progress)

@@ -64,7 +64,7 @@ class Cluster:
         """It looks at every member."""
         turn, seen, roster = self._turn, self._turn.seen, self._roster
         assert seen.election.leadership
-        if not seen.ray.head_ports:
+        if not seen.ray.head_ports or seen.restart.stops_ray:
             roster.compatibility = turn.me.compatibility
         elif seen.ray.head_ports["--port"] != seen.election.leadership.lead.gcs_port:
             turn.ask(Announce(seen.ray.head_ports["--port"]))
@@ -113,6 +113,7 @@ class Cluster:
             settled=knows_everyone and (everyone_came or turn.waited_until(self._began + RETURN_LIMIT)),
             roll=roll if answered else 0,
             one_secret=self._has_one_secret(knows_everyone),
+            against_restart=summary.against_restart(roster) if seen.host.has_old_token else "",
             everyone_left=bool(rendezvous.outcome)
             and knows_everyone
             and all(m.gone or m.refusal or m is own for m in members),

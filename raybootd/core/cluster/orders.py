@@ -1,20 +1,30 @@
 """The head's answers to `status`, `drain` and the other commands that only it can take."""
 
 import math
+import shlex
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from raybootd.core.cluster import decisions, summary
+from raybootd.core.cluster import decisions, restart, summary
 from raybootd.core.cluster.cluster import Cluster
 from raybootd.core.cluster.member import Member
-from raybootd.core.hostlist import expand, join_port
-from raybootd.core.protocol.asks import LookAtWork, StepAside
+from raybootd.core.hostlist import expand, fold, join_port
+from raybootd.core.protocol.asks import LookAtWork, RestartRay, StepAside
 from raybootd.core.protocol.effects import Reply
 from raybootd.core.protocol.jobs import Job, in_words
-from raybootd.core.protocol.messages import Answer, ClusterState, JobRow, Order, Outcome, Status, Target
+from raybootd.core.protocol.messages import (
+    Answer,
+    ClusterState,
+    DrainNote,
+    JobRow,
+    Order,
+    Outcome,
+    Status,
+    Target,
+)
 from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
 
@@ -37,6 +47,7 @@ class Census(Struct, frozen=True):
     gpus: float
     jobs: list[JobRow]
     lost_seconds: dict[str, float]
+    old_token: bool
 
 
 class AskNode(Struct, frozen=True):
@@ -68,7 +79,7 @@ class Orders:
         return self._turn.seen.election.failover_possible and not self._rendezvous.notice.final
 
     def take(self, number: int, route: str, order: Order) -> None:
-        if route in ("handover", "jobs") and not order.force and self._turn.seen.ray.session:
+        if route in ("handover", "restart", "jobs") and not order.force and self._turn.seen.ray.session:
             self._waiting[number] = route, order, self._turn.now
         else:
             self._answer(number, route, order)
@@ -134,7 +145,8 @@ class Orders:
         ]
 
     def _record(self, command: str, order: Order, node: str | None = None) -> None:
-        line = " ".join(filter(None, ("raybootd", command, node)))
+        reason = order.reason and f"--reason {shlex.quote(order.reason)}"
+        line = " ".join(filter(None, ("raybootd", command, node, reason, "--force" * order.force)))
         self._turn.record("command", node, f"{order.user or 'someone'} ran `{line}`", user=order.user)
 
     def status(self, order: Order) -> Status:
@@ -154,7 +166,23 @@ class Orders:
             session.id if session else None,
             self._turn.seen.unplaceable or None,
             "\n".join(fault.text for fault in self._turn.seen.stalls.faults[:MOST_STALLS]) or None,
+            old_token=self._old_token(),
+            restart=self._turn.seen.restart.ordered or None,
+            restarting=self._turn.seen.restart.under_way,
+            voters=self._turn.config.voters if self._turn.config.mode == "serve" else None,
         )
+
+    def _old_token(self) -> str | None:
+        seen = self._turn.seen
+        if not seen.host.has_old_token:
+            return None
+        work = in_words(job for job in seen.work.jobs if job.is_work)
+        until = "it restarts by itself in a moment"
+        if seen.cluster.against_restart:
+            until = f"it cannot restart yet: {seen.cluster.against_restart}"
+        elif work:
+            until = f"it restarts once {work} has ended, or at `raybootd restart --force`"
+        return f"the old token still opens the cluster, until Ray restarts with the new secret's; {until}"
 
     def census(self, order: Order) -> Census:
         roster = self._roster
@@ -173,6 +201,7 @@ class Orders:
             seen.gpus,
             self._rows(job for job in seen.work.jobs if job.is_work),
             seen.blame.lost_seconds,
+            seen.host.has_old_token,
         )
 
     def agents(self, order: Order) -> AskNodes:
@@ -256,48 +285,63 @@ class Orders:
         return Answer(True)
 
     def drain(self, order: Order) -> Answer:
-        name, member = self._host(order.node)
-        if member and member.rank == self._roster.head_rank and self._roster.limits.head_needs_seat:
-            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
-        decisions.decide(self._turn, self._roster, name, drained=True)
-        self._record("drain", order, member.name if member else name)
-        if member is None or member.gone:
-            return Answer(True, f"{name} is away, and stays out of Ray when it comes")
-        work = summary.waits_for(member, self._turn.seen.work.jobs)
-        text = f"{member.name} takes no new work, and leaves Ray once its work has ended"
-        return Answer(True, text + f"; it waits for {work}" * bool(work))
+        hosts = self._hosts(order.node)
+        if self._roster.limits.head_needs_seat:
+            self._refuse_for_head(hosts.values())
+        decisions.decide(self._turn, self._roster, set(hosts), DrainNote(order.user, order.reason))
+        lines = []
+        for name, member in hosts.items():
+            self._record("drain", order, member.name if member else name)
+            if member is None or member.gone:
+                lines.append(f"{name} is away, and stays out of Ray when it comes")
+            else:
+                work = summary.waits_for(member, self._turn.seen.work.jobs)
+                text = f"{member.name} takes no new work, and leaves Ray once its work has ended"
+                lines.append(text + f"; it waits for {work}" * bool(work))
+        return Answer(True, "\n".join(lines))
 
     def undrain(self, order: Order) -> Answer | AskNode:
+        """For one host, since a quarantined one must answer for itself."""
         name, member = self._host(order.node)
-        decisions.decide(self._turn, self._roster, name)
+        decisions.decide(self._turn, self._roster, {name})
         self._record("undrain", order, member.name if member else name)
         if member is None or member.gone:
             return Answer(True, f"{name} is away, and joins Ray when it comes")
         if member.quarantine:
             return AskNode(member.report.address, member.report.port)
-        late = (
-            ", once its work has ended: Ray cannot call off a drain"
-            if member.report.phase == "draining"
-            else ""
-        )
-        return Answer(True, f"{member.name} goes back into Ray{late}")
+        if member.report.phase == "draining":
+            work = summary.waits_for(member, self._turn.seen.work.jobs) or "its work"
+            text = f"Ray cannot call off a drain, so {member.name} takes new work only once {work} has ended"
+            return Answer(True, text)
+        return Answer(True, f"{member.name} {'stays in' if member.report.node_id else 'goes back into'} Ray")
 
     def remove(self, order: Order) -> Answer:
-        name, member = self._host(order.node)
-        if self._turn.config.mode == "run":
+        hosts, config = self._hosts(order.node), self._turn.config
+        if config.mode == "run":
             raise RaybootdError("`remove` is for a standing cluster; under `run`, use `raybootd drain`")
-        if member and member.rank == self._roster.head_rank:
-            raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
-        decisions.decide(self._turn, self._roster, name, removed=True)
-        self._record("remove", order, member.name if member else name)
-        text = f"{name} is removed" + (
-            ", and stops once its work has ended" if member and not member.gone else ""
-        )
-        if name in self._turn.config.expected[: self._turn.config.voters]:
-            text += (
-                "; it was a voter, so take it out of the peers and reload, or failover has one voter fewer"
+        self._refuse_for_head(hosts.values())
+        voters = config.expected[: config.voters]
+        going = [name for name in voters if name in hosts and name not in self._roster.removed]
+        if len(going) > 1 and 2 * len(set(voters) - hosts.keys() - self._roster.removed) <= len(voters):
+            raise RaybootdError(
+                f"without {fold(going)} the voters have no majority; remove one, and change the peers before the next"
             )
-        return Answer(True, text)
+        decisions.decide(self._turn, self._roster, set(hosts), removed=True)
+        lines = []
+        for name, member in hosts.items():
+            self._record("remove", order, member.name if member else name)
+            text = f"{name} is removed" + ", and stops once its work has ended" * bool(
+                member and not member.gone
+            )
+            if name in voters:
+                text += "; it was a voter, so take it out of the peers and reload, or failover has one voter fewer"
+            lines.append(text)
+        return Answer(True, "\n".join(lines))
+
+    def _refuse_for_head(self, members: Iterable[Member | None]) -> None:
+        for member in members:
+            if member and member.rank == self._roster.head_rank:
+                raise RaybootdError(f"{member.name} is the head; move that first with `raybootd handover`")
 
     def handover(self, order: Order) -> Answer:
         turn, election, voters = self._turn, self._turn.seen.election, self._turn.config.voters
@@ -325,6 +369,30 @@ class Orders:
         turn.ask(StepAside("asked to hand over", target.rank if target else successors[0]))
         return Answer(False, f"{turn.name} has stepped down")
 
+    def restart(self, order: Order) -> Answer:
+        """Not done means not yet. If it is, the text is the restart's id."""
+        turn = self._turn
+        if turn.config.mode == "run":
+            raise RaybootdError("`restart` is for a standing cluster; a `run` ends with its Ray")
+        if self._rendezvous.outcome or turn.seen.succession.steps_aside:
+            raise RaybootdError(f"{turn.name} is about to be head no longer")
+        if turn.seen.restart.under_way:
+            return Answer(False, "another restart is under way")
+        if not self._rendezvous.knows_everyone():
+            return Answer(False, "the head has yet to hear from every node")
+        if not order.force:
+            try:
+                work = self._work()
+            except RaybootdError as error:
+                return Answer(False, f"{error}, so a restart may end work; --force goes ahead")
+            if work:
+                raise RaybootdError(f"a restart would end {in_words(work, most=10)}; --force goes ahead")
+        if against := summary.against_restart(self._roster):
+            return Answer(False, against)
+        self._record("restart", order)
+        turn.ask(ask := RestartRay(restart.new_id(turn), order.force))
+        return Answer(True, ask.id)
+
     def _refuse_to_end_work(self) -> None:
         store = self._turn.config.store
         try:
@@ -337,6 +405,16 @@ class Orders:
         ]:
             without = "" if store else "without a --head-store, "
             raise RaybootdError(f"{without}a handover would end {in_words(lost)}; --force goes ahead")
+
+    def _hosts(self, text: str) -> dict[str, Member | None]:
+        """Those of a host list, by their lasting names. One that is unknown refuses the whole order."""
+        if self._roster.find(text):
+            return dict([self._host(text)])
+        try:
+            words = list(map(str, expand(text)))
+        except ValueError as error:
+            raise RaybootdError(str(error)) from None
+        return dict(map(self._host, words or [text]))
 
     def _host(self, word: str) -> tuple[str, Member | None]:
         """Its lasting name. There is no member for a peer that has never come, or a host that was forgotten."""

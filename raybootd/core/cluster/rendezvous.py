@@ -46,6 +46,7 @@ class Notice(Struct, frozen=True):
     open: bool = False
     # Every node has the head's secret.
     one_secret: bool = False
+    restart: str = ""
 
 
 class Personal(Struct, frozen=True):
@@ -134,7 +135,7 @@ class Rendezvous:
             turn.do(Reply(number, JoinReply(refusal=refusal)))
         elif self.outcome and stranger and not report.run and report.incarnation != turn.me.incarnation:
             turn.do(Reply(number, JoinReply()))  # it is here for the next run
-        elif refusal := admission.mismatch(roster, report):
+        elif refusal := admission.mismatch(roster, report, turn.seen.restart):
             self._refuse(number, join, refusal)
         elif stranger and (rival := roster.rival(report)):
             # A quick reboot is not a duplicate, so the holder of the rank must still answer.
@@ -252,6 +253,7 @@ class Rendezvous:
             retire=member.retiring,
             repair=member.name in self._personal.repairing,
             hold_drain=member.name not in self._personal.may_drain,
+            restart=notice.restart,
             notes=self._personal.notes if member.rank < NOTE_KEEPERS else (),
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""

@@ -1,10 +1,11 @@
 """The roster in words: the progress line, and the rows of `raybootd status`."""
 
+from raybootd.core.cluster import decisions
 from raybootd.core.cluster.member import Member
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.hostlist import fold
 from raybootd.core.protocol.jobs import Job, in_words
-from raybootd.core.protocol.messages import NodeStatus
+from raybootd.core.protocol.messages import DrainNote, NodeStatus
 
 
 def progress(roster: Roster) -> str:
@@ -20,7 +21,9 @@ def progress(roster: Roster) -> str:
         parts.append(f"waiting for {short} more")
     if roster.drained:
         parts.append(f"{fold(sorted(roster.drained), most=8)} drained")
-    slow = [member for member in slow if not member.out_of_touch]
+    if draining := [member.name for member in slow if member.report.phase == "draining"]:
+        parts.append(f"{fold(draining, most=4)} still draining")
+    slow = [member for member in slow if not member.out_of_touch and member.report.phase != "draining"]
     if blocked := next((member for member in slow if member.report.unready), None):
         parts.append(f"{blocked.name}: {blocked.report.unready}")
     elif slow:
@@ -30,23 +33,86 @@ def progress(roster: Roster) -> str:
 
 
 def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
-    rows = [
-        NodeStatus(
-            m.name,
-            rank,
-            m.report.address,
-            roster.seats.role(m),
-            m.state,
-            m.report.restarts,
-            _reason(m, jobs),
-            _differs(roster, m),
+    notes, usual = decisions.notes_by_host(roster), _usual_libraries(roster)
+    rows = []
+    for rank, member in roster.members.items():
+        if member.removed:
+            continue
+        report, listed_as = member.report, roster.lasting_name(member)
+        note, odd = notes.get(listed_as, DrainNote()), _odd_libraries(member, usual)
+        remarks = _reason(member, jobs), _upgraded(roster, member), *odd.values()
+        rows.append(
+            NodeStatus(
+                member.name,
+                rank,
+                report.address,
+                roster.seats.role(member),
+                member.state,
+                report.restarts,
+                "; ".join(filter(None, remarks)),
+                [*_differs(roster, member), *odd],
+                note.user or None,
+                note.reason or None,
+                listed_as,
+                report.port,
+                answers=bool(report.incarnation)
+                and not (member.gone or member.doubted or member.out_of_touch),
+                in_ray=not member.gone and (bool(report.node_id) or report.phase == "starting"),
+            )
         )
-        for rank, m in roster.members.items()
-        if not m.removed
-    ]
-    away = ((rank, name) for rank, name in roster.absent().items() if name in roster.drained)
-    rows += [NodeStatus(name, rank, "", "worker", "drained", 0) for rank, name in away]
+    for rank, name in roster.absent().items():
+        if name in roster.drained:
+            note = notes.get(name, DrainNote())
+            by = note.user or None, note.reason or None
+            rows.append(
+                NodeStatus(name, rank, "", "worker", "drained", 0, "", [], *by, name, 0, False, False)
+            )
     return sorted(rows, key=lambda row: row.rank)
+
+
+def _usual_libraries(roster: Roster) -> dict[str, tuple[str, str]]:
+    """Each library's version on the head, or else on the first node that has it, with that node's name."""
+    usual: dict[str, tuple[str, str]] = {}
+    for member in sorted(roster.members.values(), key=lambda m: (m.rank != roster.head_rank, m.rank)):
+        for library, version in () if member.gone else member.report.libraries.items():
+            usual.setdefault(library, (version, member.name))
+    usual.pop("ray", None)
+    return usual
+
+
+def _odd_libraries(member: Member, usual: dict[str, tuple[str, str]]) -> dict[str, str]:
+    """In words, by their names. A host may well lack one, such as a host without GPUs."""
+    own = {} if member.gone else member.report.libraries
+    return {
+        library: f"it has {library} {own[library]}, but {other} has {version}"
+        for library, (version, other) in sorted(usual.items())
+        if own.get(library, version) != version
+    }
+
+
+def _upgraded(roster: Roster, member: Member) -> str:
+    runs = roster.compatibility.ray
+    installed = member.report.libraries.get("ray", runs)
+    if installed == runs or member.gone:
+        return ""
+    return f"Ray {installed} is installed, but the cluster runs {runs} until `raybootd restart`"
+
+
+def against_restart(roster: Roster) -> str:
+    """Why a restart of Ray would not leave all nodes alike; empty if it would."""
+    living = [member for member in roster.members.values() if member.report.incarnation and not member.gone]
+    if others := [m.name for m in living if m.report.profile.get("secret") != roster.profile.get("secret")]:
+        return f"the secret on {fold(others, most=4)} is not the head's; give every host the same, and reload"
+    if changing := [member.name for member in living if member.report.has_former_secret]:
+        return f"the old secret is still accepted on {fold(changing, most=4)}"
+    hosts: dict[str, list[str]] = {}
+    for member in living:
+        if member.report.libraries:
+            hosts.setdefault(member.report.libraries.get("ray", "none"), []).append(member.name)
+    if len(hosts) > 1:
+        found = ", and ".join(f"{version} on {fold(names, most=4)}" for version, names in hosts.items())
+        return f"the Ray that is installed is {found}; install the same on all"
+    return ""
 
 
 def _differs(roster: Roster, member: Member) -> list[str]:
@@ -65,4 +131,6 @@ def _reason(member: Member, jobs: tuple[Job, ...]) -> str:
     finding = member.quarantine or member.report.suspicion or member.report.finding
     work = waits_for(member, jobs) if member.state == "draining" else ""
     reason = finding.reason if finding else member.report.unready or member.report.remark
+    if member.report.phase == "draining" and not (member.is_set_aside or member.report.leaving or reason):
+        reason = "Ray cannot call off a drain, so it comes back once that is over"
     return "; ".join(filter(None, (reason, work and f"it waits for {work}")))

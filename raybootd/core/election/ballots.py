@@ -88,8 +88,12 @@ def highest(claims: Iterable[Claim | None]) -> Claim | None:
     return max(held, key=lambda c: (c.epoch, c.attempt, c.outcome is not None, c.over), default=None)
 
 
+def _place(decisions: Decisions | None) -> tuple[int, int]:
+    return (decisions.epoch, decisions.number) if decisions else (0, 0)
+
+
 def latest(decisions: Iterable[Decisions | None]) -> Decisions | None:
-    return max(filter(None, decisions), key=lambda one: (one.epoch, one.number), default=None)
+    return max(filter(None, decisions), key=_place, default=None)
 
 
 def _last_head(record: VoterRecord) -> int:
@@ -148,7 +152,9 @@ class Election:
     @property
     def decisions_are_safe(self) -> bool:
         """A majority has stored this head's decisions."""
-        stored = sum(reply.record.decisions == self.record.decisions for reply, _ in self._replies.values())
+        # A voter of an earlier release keeps them without their notes.
+        ours = _place(self.record.decisions)
+        stored = sum(_place(reply.record.decisions) == ours for reply, _ in self._replies.values())
         return 1 + stored >= self.rules.majority
 
     @property

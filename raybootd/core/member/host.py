@@ -32,6 +32,10 @@ class Host:
 
     def secret_loaded(self, event: events.SecretLoaded) -> None:
         self._learn(profile=self._view.profile | {"secret": event.digest}, has_former_secret=event.has_former)
+        self._learn(has_old_token=event.has_old_token)
+
+    def libraries_read(self, event: events.LibrariesRead) -> None:
+        self._learn(libraries=event.versions)
 
     def address_chosen(self, event: events.AddressChosen) -> None:
         self._learn(address=event.address)

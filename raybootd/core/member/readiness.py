@@ -83,6 +83,8 @@ def report(turn: Turn) -> Report:
         has_former_secret=host.has_former_secret,
         finding=seen.health.finding,
         wants_repair=seen.repair.wanted,
+        libraries=host.libraries,
+        restart=seen.restart.agent_is_of,
     )
 
 

@@ -96,7 +96,7 @@ class Services:
         # The copies go under the node's name, which the head gives.
         if config.log_copier and (seen.link.assignment or seen.shutdown.outcome or failure or left):
             wanted[LOG_COPIER] = config.log_copier
-        if left or failure or "all" not in self._done:
+        if left or failure or seen.restart.stops_ray or "all" not in self._done:
             return wanted
         for audience in ("all", role):
             if audience in self._done:

@@ -119,6 +119,14 @@ class SwapForSpare(Ask, frozen=True):
     node: str
 
 
+# cluster/restart.py
+
+
+class RestartRay(Ask, frozen=True):
+    id: str
+    force: bool
+
+
 # work/record.py
 
 

@@ -152,6 +152,14 @@ class HoldRelay(Effect, frozen=True):
     """Keep Ray's calls to GCS waiting until the next `PointRelay`."""
 
 
+class TakeOwnKeys(Effect, frozen=True):
+    """Use the token and certificates of the present secret from now on."""
+
+
+class ReplaceAgent(Effect, frozen=True):
+    """Have the keeper start a new agent, with the same settings."""
+
+
 class ForgetFormerSecret(Effect, frozen=True):
     """Answered by `SecretLoaded`."""
 
@@ -204,6 +212,8 @@ class UseStore(Effect, frozen=True):
     use: Literal["prepare", "mark opened", "watch", "leave"]
     session: str = ""
     epoch: int = 0
+    # For `prepare`: tables from before this restart are dropped.
+    restart: str = ""
 
 
 class LookAtAllocation(Effect, frozen=True):

@@ -55,6 +55,12 @@ class SecretLoaded(Event, frozen=True):
     digest: str
     # The secret from before a reload is still accepted.
     has_former: bool = False
+    # Ray's token is still that of an earlier secret.
+    has_old_token: bool = False
+
+
+class LibrariesRead(Event, frozen=True):
+    versions: dict[str, str]
 
 
 class AddressChosen(Event, frozen=True):

@@ -89,6 +89,14 @@ class Claim(Message, frozen=True):
     over: bool = False
 
 
+class DrainNote(Message, frozen=True):
+    """Who has drained these hosts, and why."""
+
+    user: str = ""
+    reason: str = ""
+    nodes: tuple[str, ...] = ()
+
+
 class Decisions(Message, frozen=True):
     """The hosts that operators have drained or removed. Of two, the later epoch and then the higher number counts."""
 
@@ -96,6 +104,7 @@ class Decisions(Message, frozen=True):
     number: Count = 0
     drained: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
+    notes: tuple[DrainNote, ...] = ()
 
 
 class VoterRecord(Message, frozen=True):
@@ -241,6 +250,10 @@ class Report(Message, frozen=True):
     # A fault that its checks find now, however briefly. While it is quarantined, it may want a turn to run --repair.
     finding: Quarantine | None = None
     wants_repair: bool = False
+    # The versions that are installed now, of Ray and of the libraries that should be the same everywhere.
+    libraries: dict[str, str] = {}
+    # The restart for which its agent was begun, or the last before it joined; None until it has joined.
+    restart: str | None = None
 
 
 class Session(Message, frozen=True):
@@ -302,6 +315,8 @@ class Assignment(Message, frozen=True):
     hold_drain: bool = False
     # Only for the first few members, who bring it to the next head.
     notes: tuple[JobNote, ...] = ()
+    # The id of the last restart of Ray under this head.
+    restart: str = ""
 
 
 class Join(Message, frozen=True):
@@ -341,8 +356,15 @@ class NodeStatus(Struct, frozen=True):
     state: str
     restarts: int
     reason: str = ""
-    # What is not as on the head: `version`, `secret`, or the keys of settings.
+    # What is not as on the head: `version`, `secret`, the keys of settings, or the names of libraries.
     differs: list[str] = []
+    drained_by: str | None = None
+    drain_reason: str | None = None
+    # Its entry in the peers, its agent's port, whether that agent answers, and whether it has a raylet.
+    listed_as: str = ""
+    port: int = 0
+    answers: bool = True
+    in_ray: bool = True
 
 
 class Status(Struct, frozen=True):
@@ -364,6 +386,13 @@ class Status(Struct, frozen=True):
     # Whether what crosses between hosts is encrypted; and if not, why that is so though nobody asked for it.
     tls: bool | None = None
     tls_remark: str | None = None
+    # Ray still takes the token of an earlier secret, as one sentence.
+    old_token: str | None = None
+    # The id of the last restart of Ray that this head has ordered, and whether its own Ray has yet to stop for it.
+    restart: str | None = None
+    restarting: bool = False
+    # In a standing cluster.
+    voters: int | None = None
 
 
 class Order(Message, frozen=True):
@@ -383,6 +412,8 @@ class Order(Message, frozen=True):
     user: Annotated[str, Meta(max_length=256)] = ""
     # Go ahead, though running work will end.
     force: bool = False
+    # For a drain.
+    reason: Annotated[str, Meta(max_length=200)] = ""
 
 
 class JobRow(Struct, frozen=True):

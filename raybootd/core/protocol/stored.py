@@ -44,6 +44,25 @@ class Leadership(Struct, frozen=True):
     former_lease_began_by: float | None = None
 
 
+class RestartOrder(Struct, frozen=True):
+    id: str
+    # The time as head in which it was given.
+    first_epoch: int
+    force: bool
+    # The head's new agent has looked at the work, and goes ahead.
+    confirmed: bool = False
+
+
+class Restarts(Struct, frozen=True):
+    """How far this node is with starting Ray anew. Restarts are known by their ids."""
+
+    order: RestartOrder | None = None
+    # The last for which its agent was replaced.
+    renewed: str = ""
+    # The last that it has finished, or that came before it joined; None until it has joined.
+    done: str | None = None
+
+
 class Starting(NamedTuple):
     """A member that has been told to start Ray, and is not in Ray's table yet."""
 

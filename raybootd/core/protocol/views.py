@@ -40,6 +40,8 @@ class HostView(View, frozen=True, kw_only=True):
     rdma_ports: str = ""
     profile: dict[str, str] = {}
     has_former_secret: bool = False
+    has_old_token: bool = False
+    libraries: dict[str, str] = {}
     # What start-up waits for.
     waiting: str = ""
     connected: bool = False
@@ -262,6 +264,20 @@ class ClusterView(View, frozen=True, kw_only=True):
     everyone_left: bool = False
     # Some node still accepts an earlier secret, and all have the present one.
     one_secret: bool = False
+    # Why a restart of Ray would not leave all nodes alike; empty if it would.
+    against_restart: str = ""
+
+
+class RestartView(View, frozen=True, kw_only=True):
+    """cluster/restart.py. Restarts are known by their ids."""
+
+    # The last that this head has ordered; and the same once the members are to follow.
+    ordered: str = ""
+    announced: str = ""
+    # This node has yet to finish one; and its Ray and sidecars must go for it now.
+    under_way: bool = False
+    stops_ray: bool = False
+    agent_is_of: str | None = None
 
 
 class QuarantinesView(View, frozen=True, kw_only=True):
@@ -389,6 +405,7 @@ class Views(Struct, kw_only=True):
     repair: RepairView = RepairView()
     services: ServicesView = ServicesView()
     ray: RayView = RayView()
+    restart: RestartView = RestartView()
     # member/readiness.py: seconds spent in each phase of the first bring-up.
     bring_up: dict[str, float] = {}
     allocation: AllocationView = AllocationView()

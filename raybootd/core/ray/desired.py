@@ -78,9 +78,9 @@ class Rays:
 
     @property
     def _halted(self) -> bool:
-        """All of this node's Ray must go for good."""
-        shutdown = self._turn.seen.shutdown
-        return bool(shutdown.failure) or shutdown.stage >= Stage.STOPPING_RAY
+        """All of this node's Ray must go: for good, or until it starts anew."""
+        shutdown, restart = self._turn.seen.shutdown, self._turn.seen.restart
+        return bool(shutdown.failure) or shutdown.stage >= Stage.STOPPING_RAY or restart.stops_ray
 
     def decide(self) -> None:
         turn, seen = self._turn, self._turn.seen
@@ -146,7 +146,9 @@ class Rays:
         claim = seen.election.record.claim
         run = f"run-{claim.run if claim else turn.me.incarnation}"
         return want._replace(
-            session="serve" if turn.config.mode == "serve" else run, epoch=leadership.first_epoch
+            session="serve" if turn.config.mode == "serve" else run,
+            epoch=leadership.first_epoch,
+            restart=seen.restart.announced,
         )
 
     def _holds_drain(self) -> bool:
@@ -180,7 +182,7 @@ class Rays:
         session = assignment.session
         may_start = (
             assignment.start and seen.link.in_touch and set_up and bool(session) and not seen.shutdown.outcome
-        )
+        ) and not seen.restart.under_way
         if relay := turn.me.relay:
             # Between heads there is no session to be had, yet the old one goes on.
             key, gcs = (

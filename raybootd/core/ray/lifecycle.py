@@ -45,6 +45,8 @@ class Want(NamedTuple):
     # It waits with the drain, which would kill a driver here.
     holds_drain: bool = False
     no_tasks: bool = False
+    # A bare head drops the tables from before this restart.
+    restart: str = ""
 
 
 class Step(enum.Enum):
@@ -154,7 +156,7 @@ class RaySlot:
                 turn.do(effects.AwaitGcs(self.name, want.gcs))
             elif want.kind == "bare head":
                 self._supervisor.began(self.name)
-                turn.do(effects.UseStore("prepare", want.session, want.epoch))
+                turn.do(effects.UseStore("prepare", want.session, want.epoch, want.restart))
             else:
                 self._step = Step.SPAWNING
         # A spare has no other host's GCS to reach, and nor has a worker that has become head.

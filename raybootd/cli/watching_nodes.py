@@ -1,0 +1,71 @@
+"""For the commands that wait on nodes: host lists, and following `status` while agents come and go."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from raybootd import access
+from raybootd.config.load import Flags
+from raybootd.core.hostlist import expand
+from raybootd.core.protocol.messages import NodeStatus, Status
+from raybootd.core.units import show_duration
+from raybootd.errors import RaybootdError, UsageError
+from raybootd.net.signing import Unreachable
+
+PERIOD = 0.5
+# A wait that is over sooner is not worth a line.
+SAID_AFTER = 1.0
+
+
+def named(words: Iterable[str]) -> list[str]:
+    try:
+        names = list(map(str, expand(",".join(words))))
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    if not names:
+        raise UsageError("no node was named")
+    return names
+
+
+def find(status: Status, name: str) -> NodeStatus | None:
+    def is_meant(node: NodeStatus) -> bool:
+        return name.lower() in (node.name.lower(), node.listed_as.lower(), node.address, str(node.rank))
+
+    return next(filter(is_meant, status.nodes), None)
+
+
+def still_in_ray(status: Status, names: Iterable[str]) -> str:
+    """What a drain of these nodes waits for; empty once it is over. Raises if it was called off."""
+    nodes = [node for name in names if (node := find(status, name))]
+    if back := next((node for node in nodes if node.state == "ready"), None):
+        raise RaybootdError(f"{back.name} was undrained meanwhile")
+    busy = [node for node in nodes if node.in_ray and node.state not in ("drained", "lost")]
+    parts = [f"{node.name} to drain" + f" ({node.reason})" * bool(node.reason) for node in busy[:3]]
+    return ", ".join(parts) + f" and {len(busy) - 3} more" * (len(busy) > 3)
+
+
+class Watch:
+    def __init__(self, flags: Flags, prefix: str = "") -> None:
+        self._flags, self._prefix = flags, prefix
+
+    def say(self, text: str) -> None:
+        print(self._prefix + text, flush=True)
+
+    def until(self, waits_for: Callable[[Status], str], limit: float = math.inf) -> Status:
+        """`waits_for` gets the head's status, and says what is lacking. Each new answer of it is printed."""
+        began, said, last = time.monotonic(), "", ("", 0.0)
+        while True:
+            try:
+                status = access.find(self._flags).ask("status", Status)
+                lacking = waits_for(status) if status.head else f"a head: {status.summary}"
+            except Unreachable as error:
+                lacking = f"the cluster: {error}"
+            if not lacking:
+                return status
+            now = time.monotonic()
+            last = last if last[0] == lacking else (lacking, now)
+            if lacking != said and now - last[1] >= SAID_AFTER:
+                self.say(f"waiting for {(said := lacking)}")
+            if now - began >= limit:
+                raise RaybootdError(f"gave up after {show_duration(limit)} of waiting for {lacking}")
+            time.sleep(PERIOD)

@@ -1,0 +1,150 @@
+"""Starting Ray anew on every node: when an operator asks, or to be rid of an old token while no work runs.
+
+The head goes first, and each member follows when its assignment names the restart. A node takes three steps:
+
+1. It has its agent replaced, since an agent knows only the Ray that was installed when it began. Ray runs on
+   meanwhile: a head whose agent and GCS were both gone would be taken for dead.
+2. It stops its Ray and its sidecars. Before that the head looks at the work once more.
+3. It starts them again, once the head has taken the token of the present secret.
+
+An order ends with its head's time in office, so it can never end work that began under a later head.
+"""
+
+import math
+
+from msgspec.structs import replace
+
+from raybootd.core.processes.supervisor import Supervisor
+from raybootd.core.protocol.asks import LookAtWork, RestartRay, WorkEnded
+from raybootd.core.protocol.effects import ReplaceAgent, TakeOwnKeys
+from raybootd.core.protocol.jobs import Job, in_words
+from raybootd.core.protocol.stored import RestartOrder, Restarts
+from raybootd.core.protocol.views import RestartView, Stage
+from raybootd.core.turn import Turn
+
+# So that the gap between two jobs of one script does not count as an idle cluster.
+IDLE_FOR = 10.0
+LOOK_LIMIT = 8.0
+# One that waits for its orders has the old Ray imported.
+STARTERS = ("ray", "ray-head")
+
+
+class Restart:
+    def __init__(self, turn: Turn, supervisor: Supervisor, saved: Restarts) -> None:
+        self._turn, self._supervisor, self._saved = turn, supervisor, saved
+        self._began = turn.now
+        self._agent_goes = False
+        self._idle_since = math.inf
+
+    def view(self) -> RestartView:
+        saved, order, wanted = self._saved, self._order, self._wanted
+        return RestartView(
+            ordered=order.id if order else "",
+            announced=order.id if order and order.confirmed else "",
+            under_way=bool(wanted),
+            stops_ray=bool(wanted) and not self._agent_goes and self._may_stop(wanted),
+            agent_is_of=saved.done if self._agent_goes or not saved.renewed else saved.renewed,
+        )
+
+    def kept(self) -> dict[str, object]:
+        return {"ray_restarts": self._saved}
+
+    @property
+    def _order(self) -> RestartOrder | None:
+        order, leadership = self._saved.order, self._turn.seen.election.leadership
+        return order if order and leadership and order.first_epoch == leadership.first_epoch else None
+
+    @property
+    def _wanted(self) -> str:
+        """The restart that this node has yet to finish."""
+        seen, done = self._turn.seen, self._saved.done
+        if seen.election.leadership:
+            wanted = self._order.id if self._order else ""
+        else:
+            wanted = seen.link.assignment.restart if seen.link.assignment else ""
+        return wanted if done not in (None, wanted) and seen.shutdown.stage is Stage.STAYING else ""
+
+    def _may_stop(self, wanted: str) -> bool:
+        return self._saved.renewed == wanted and (self._order is None or self._order.confirmed)
+
+    def order(self, ask: RestartRay) -> None:
+        if leadership := self._turn.seen.election.leadership:
+            order = RestartOrder(ask.id, leadership.first_epoch, ask.force)
+            self._saved = replace(self._saved, order=order, done=self._saved.done or "")
+
+    def decide(self) -> None:
+        turn, assignment = self._turn, self._turn.seen.link.assignment
+        if self._saved.done is None and assignment:
+            self._saved = replace(self._saved, done=assignment.restart)
+        if self._agent_goes or not turn.seen.host.connected:
+            return
+        if not (wanted := self._wanted):
+            self._shut_out_old_token()
+        elif self._saved.renewed != wanted:
+            self._saved, self._agent_goes = replace(self._saved, renewed=wanted), True
+            turn.do(ReplaceAgent())
+        elif self._order and not self._order.confirmed:
+            self._confirm(self._order)
+        elif turn.seen.restart.stops_ray and self._all_stopped():
+            self._finish(wanted)
+
+    def _work_as_of(self, since: float) -> list[Job] | None:
+        """None until a look that began after that time has told."""
+        work = self._turn.seen.work
+        if work.fresh_at >= since and work.known:
+            return [job for job in work.jobs if job.is_work]
+        self._turn.ask(LookAtWork("fresh", since))
+        return None
+
+    def _confirm(self, order: RestartOrder) -> None:
+        turn, seen = self._turn, self._turn.seen
+        if not seen.is_head:
+            return
+        work = self._work_as_of(self._began) if seen.ray.session else None
+        if work is None and not turn.waited_until(self._began + LOOK_LIMIT):
+            return
+        has_no_ray = seen.ray.session is None and not turn.config.store
+        if order.force or work == [] or has_no_ray:
+            turn.ask(WorkEnded(tuple(work or ()), "restart", "Ray was restarted"))
+            turn.say("starting Ray anew on every node")
+            self._saved = replace(self._saved, order=replace(order, confirmed=True))
+        else:
+            why = f"{in_words(work)} has begun" if work else "GCS does not say which jobs run"
+            turn.record("restart", None, f"the restart of Ray is called off: {why}")
+            self._saved = replace(self._saved, order=None)
+
+    def _all_stopped(self) -> bool:
+        seen = self._turn.seen
+        if not (seen.ray.stopped and seen.services.stopped):
+            return False
+        return sum(not self._supervisor.stop(name) for name in STARTERS) == 0
+
+    def _finish(self, wanted: str) -> None:
+        """A member has the head's keys from the reply that tells of its new Ray."""
+        turn, link = self._turn, self._turn.seen.link
+        if self._order:
+            turn.do(TakeOwnKeys())
+        elif not (link.in_touch and link.assignment and link.assignment.session):
+            return
+        self._saved = replace(self._saved, done=wanted)
+
+    def _shut_out_old_token(self) -> None:
+        turn, seen = self._turn, self._turn.seen
+        is_due = (
+            seen.is_head and seen.host.has_old_token and seen.cluster.settled and not seen.cluster.outcome
+        )
+        is_idle = seen.work.known and not any(job.is_work for job in seen.work.jobs)
+        if not (is_due and is_idle) or seen.cluster.against_restart or seen.succession.steps_aside:
+            self._idle_since = math.inf
+            return
+        self._idle_since = min(self._idle_since, turn.now)
+        if turn.waited_until(self._idle_since + IDLE_FOR):
+            self._idle_since = math.inf
+            turn.record(
+                "restart", None, "no work runs, so Ray starts anew to shut out the old secret's token"
+            )
+            turn.ask(RestartRay(new_id(turn), force=False))
+
+
+def new_id(turn: Turn) -> str:
+    return f"{int(turn.wall * 1000):x}{int(turn.draw() * 2**32):08x}"
