@@ -25,7 +25,7 @@ tests:
       - eval_time: 6m
         alertname: RayClusterDegraded
         exp_alerts:
-          - exp_labels: { cluster: c, severity: critical }
+          - exp_labels: { cluster: c, severity: warning }
             exp_annotations: { summary: "c is below its minimum of nodes; see `raybootd why`" }
   - name: RayFailoverImpossible
     interval: 1m

@@ -1,18 +1,81 @@
+# `critical` is for paging: work is lost, or stands still until someone acts. All else is a `warning`.
 groups:
   - name: raybootd
     rules:
+      # The head counts, and its count begins anew when its host reboots. So a count is news if it has grown, if it
+      # was not there before, or if the node has started again since, which its bring-up time shows.
+      - alert: RayWorkLost
+        expr: |
+          group by (cluster, cause) (
+            increase(raybootd_work_lost_total[10m]) > 0
+            or (raybootd_work_lost_total > 0 unless raybootd_work_lost_total == last_over_time(raybootd_work_lost_total[1h] offset 10m))
+            or (raybootd_work_lost_total > 0 and on (cluster, node)
+              raybootd_bring_up_seconds{phase="agent"} != last_over_time(raybootd_bring_up_seconds{phase="agent"}[1h] offset 10m))
+          )
+        labels: { severity: critical }
+        annotations:
+          summary: "work on {{ $labels.cluster }} was lost ({{ $labels.cause }}); see `raybootd events --since 1h`"
+      - alert: RayJobStalled
+        expr: max by (cluster) (raybootd_job_stalled) == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "nothing moves in the job on {{ $labels.cluster }}; see `raybootd stacks`"
+      - alert: RayClusterDown
+        expr: max by (cluster) (up{component="agent"}) == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "no host of {{ $labels.cluster }} answers"
+      # Only a cluster with a head lists its targets. With several clusters, copy this rule, and name each in `up`.
+      - alert: RayClusterNotFound
+        expr: absent(up{component="agent"}) and on () absent(raybootd_is_head)
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Prometheus finds no cluster: its hosts are off, or it has never had a head"
       - alert: RayClusterHasNoHead
         expr: max by (cluster) (raybootd_is_head) == 0
         for: 1m
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.cluster }} has no head; see `raybootd status`"
+      # The look back bridges a change of head.
+      - alert: RayClusterNeverForms
+        expr: |
+          max by (cluster) (max_over_time(raybootd_cluster_state{state="forming"}[3m])) == 1
+          unless on (cluster) raybootd_cluster_state{state!="forming"} == 1
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.cluster }} does not form; `raybootd status` says what it waits for"
+      - alert: RayClusterMostlyDown
+        expr: |
+          2 * max by (cluster) (raybootd_cluster_nodes{state="ready"}) < max by (cluster) (raybootd_cluster_minimum_nodes)
+          and on (cluster) raybootd_cluster_state{state="degraded"} == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.cluster }} has under half of the nodes that it needs; see `raybootd why`"
+
       - alert: RayClusterDegraded
         expr: max by (cluster) (raybootd_cluster_state{state="degraded"}) == 1
         for: 2m
-        labels: { severity: critical }
+        labels: { severity: warning }
         annotations:
           summary: "{{ $labels.cluster }} is below its minimum of nodes; see `raybootd why`"
+      - alert: RayJobSlow
+        expr: max by (cluster) (raybootd_job_slow) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "a job on {{ $labels.cluster }} runs well below its own pace; see `raybootd jobs`"
+      - alert: RayOldTokenInForce
+        expr: max by (cluster) (raybootd_old_token_in_force) == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "the old secret's token still opens {{ $labels.cluster }}, until it is idle or you run `raybootd restart`"
       - alert: RayFailoverImpossible
         expr: max by (cluster) (raybootd_failover_possible == 0 and raybootd_voters > 1 unless raybootd_voters_drained > 0) == 0
         for: 5m
@@ -35,12 +98,6 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.node }} is quarantined: {{ $labels.reason }}"
-      - alert: RayJobStalled
-        expr: max by (cluster) (raybootd_job_stalled) == 1
-        for: 2m
-        labels: { severity: critical }
-        annotations:
-          summary: "nothing moves in the job on {{ $labels.cluster }}; see `raybootd stacks`"
       - alert: RayRequestUnplaceable
         expr: max by (cluster) (raybootd_unplaceable_request) == 1
         for: 5m
