@@ -55,6 +55,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int |
         setup={audience: line for audience, line in setup.items() if line},
         sidecars={audience: pairs for audience, pairs in sidecars.items() if pairs},
         probes={audience: pairs for audience, pairs in probes.items() if pairs},
+        site_checks=tuple(name for name, _ in s.check),
         health_ignore=s.health_ignore,
         log_copier=(*python, "raybootd.sidecars.log_sync", str(folder), s.log_dir) if s.log_dir else (),
         mlflow_logger=(*python, "raybootd.sidecars.mlflow_metrics") if s.mlflow else (),

@@ -15,7 +15,7 @@ class Job:
         self.began, self.stood_since = self.world.now, None
         self.state, self.code, self.signalled = "running", None, False
         # A fatal finding has hit it, though its raylets live.
-        self.doomed = False
+        self.doomed = self.went_unheard = False
         self.world.jobs.append(self)
         self.world.tell(driver.host.name, f"JOB {self.id} starts")
         self.world.after(seconds, self.end, "failed" if code else "succeeded", code)
@@ -41,6 +41,7 @@ class Job:
             self.world.invariants.job_hit(self, raylet)
             if raylet is self.driver:
                 self.end("failed")
+                self.went_unheard = not raylet.host.up
 
     def stand_still(self):
         self.stood_since = self.stood_since or self.world.now
@@ -53,10 +54,12 @@ class Job:
             self.world.after(0.3, self.end, "stopped")
 
     def as_observed(self, gcs):
-        living = [raylet for raylet in self.raylets if self.runs and raylet.node_id in gcs.table]
+        """GCS learns of a driver that went with its host only when that host's node is marked dead."""
+        runs = self.runs or (self.went_unheard and self.driver.node_id in gcs.table)
+        living = [raylet for raylet in self.raylets if runs and raylet.node_id in gcs.table]
         return ObservedJob(
             self.id,
-            self.state if self.runs or self.submitted else "ended",
+            "running" if runs else self.state if self.submitted else "ended",
             submitted=self.submitted,
             exit_code=self.code if self.submitted else None,
             by_exec=self.command is None,

@@ -45,6 +45,7 @@ class Shape:
     # It is its job's "driver"; or it submits the job, and "waits" for it or "leaves" it running.
     command_kind: str = "driver"
     repair: str | None = None
+    check_is_the_sites: bool = False
 
     def config(self):
         return Config(
@@ -66,6 +67,7 @@ class Shape:
             in_slurm=self.in_slurm,
             allocation=self.allocation,
             repair=self.repair,
+            site_checks=("nvidia",) * self.check_is_the_sites,
             health_ignore=self.health_ignore,
             node_restarts=3 if self.mode == "run" else None,
             command=("train",) if self.mode == "run" else (),

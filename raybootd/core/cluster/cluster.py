@@ -121,10 +121,16 @@ class Cluster:
 
     def _ailing(self, member: Member) -> Ailing:
         report, before = member.report, self._view.ailing.get(member.name)
+        # A node of the last release sends only a suspicion, and cannot let its work finish first.
+        suspicion = (
+            report.suspicion
+            if report.finding or not report.suspicion
+            else replace(report.suspicion, fatal=True)
+        )
         return Ailing(
-            report.finding or report.suspicion,
+            report.finding or suspicion,
             before.since if before and before.finding else self._turn.now,
-            report.suspicion,
+            suspicion,
             report.quarantine,
             member.seated,
             bool(report.node_id),

@@ -168,9 +168,19 @@ class Health:
             return
         self._well_since = self._well_since or turn.now
         times = max(1, len(quarantine.times))
-        if times <= len(PROBATION) and turn.waited_until(self._well_since + PROBATION[times - 1]):
+        is_over = times <= len(PROBATION) and turn.waited_until(self._well_since + PROBATION[times - 1])
+        if is_over and not self._return_would_end_work():
             turn.say(f"{turn.name} passes its checks again, and is quarantined no longer")
             self._quarantine = None
+
+    def _return_would_end_work(self) -> bool:
+        """A head that had to stay runs its Ray without resources, and can get them back only by starting it again."""
+        turn, seen = self._turn, self._turn.seen
+        if not (
+            seen.is_head and seen.ray.own.node_id and (turn.config.mode == "run" or not turn.config.store)
+        ):
+            return False
+        return seen.attempt.active or not seen.work.known or any(job.is_work for job in seen.work.jobs)
 
     def repair_begins(self, ask: RepairBegins) -> None:
         """It is counted on disk first, since the repair may reboot this host."""
@@ -189,6 +199,8 @@ class Health:
             return
         problems = [finding.text for finding in self._faults()]
         problems += [f"the check {name} has not answered yet" for name in event.unanswered]
+        if self._quarantine and self._return_would_end_work():
+            problems.append("it is head, and its return would end the work that runs; it returns after that")
         if problems:
             turn.do(Reply(request, error=f"{turn.name} stays quarantined: {problems[0]}"))
             return

@@ -16,6 +16,7 @@ STRIKES = 3
 REPEATED = "repeated failures"
 # Half of the nodes are many, and so are this many of any number.
 MANY = 8
+SAME_TIME = 60.0
 
 
 class Quarantines:
@@ -59,14 +60,18 @@ class Quarantines:
             name: found for name in finding if (found := ailing[name].suspicion) and name not in self._ordered
         }
         self._suspected = {name: self._suspected.get(name, turn.now) for name in suspects}
-        spared, retiring, remark = {}, set(), ""
-        if self._are_many(len(finding)):
-            spared = {name: found.kind for name, found in suspects.items()}
-            remark = self._say_shared(finding) if suspects else ""
+        shared = {name: found.kind for name, found in suspects.items() if self._is_shared(name, finding)}
+        spared, retiring, remark = (
+            dict(shared),
+            set(),
+            self._say_shared(list(shared), finding) if shared else "",
+        )
+        self._shared_said &= bool(shared)
         # Until the members have found their way back, those that are out would not be counted.
-        elif turn.seen.cluster.settled:
-            self._shared_said = False
+        if turn.seen.cluster.settled:
             for name, found in suspects.items():
+                if name in shared:
+                    continue
                 if why := self._why_it_stays(name, ailing[name], found):
                     spared[name], remark = found.kind, remark or f"; {name} stays in, since {why}"
                 elif found.fatal or not ailing[name].in_ray or self._needs_its_raylet(name):
@@ -82,8 +87,28 @@ class Quarantines:
             remark=remark,
         )
 
-    def _say_shared(self, names: list[str]) -> str:
-        turn, first = self._turn, self._turn.seen.cluster.ailing[names[0]].finding
+    def _found_with(self, name: str, finding: list[str]) -> list[str]:
+        """Several checks may lean on one mount. But no failing check explains another node's lost GPU."""
+        ailing = self._turn.seen.cluster.ailing
+        since, own = ailing[name].since, ailing[name].finding
+        return [
+            other
+            for other in finding
+            if own
+            and (found := ailing[other].finding)
+            and abs(ailing[other].since - since) <= SAME_TIME
+            and (found.kind == own.kind or not (found.fatal or own.fatal))
+        ]
+
+    def _is_shared(self, name: str, finding: list[str]) -> bool:
+        # Where every node finds something, the first few that agree are enough.
+        return self._are_many(len(self._found_with(name, finding[: 8 * MANY]))) or self._are_many(
+            len(self._found_with(name, finding))
+        )
+
+    def _say_shared(self, shared: list[str], finding: list[str]) -> str:
+        turn, first = self._turn, self._turn.seen.cluster.ailing[shared[0]].finding
+        names = self._found_with(shared[0], finding)
         text = f"{fold(sorted(names), most=8)} find a fault at once, so the cause is shared and none is taken out"
         if first and not self._shared_said:
             self._shared_said = True
@@ -108,7 +133,9 @@ class Quarantines:
         work = [job for job in seen.work.jobs if job.is_work]
         in_attempt = turn.config.mode == "run" and seen.attempt.active
         if self._needs_its_raylet(name):
-            if found.fatal and seen.work.known and all(name in job.holds for job in work):
+            # A user's job that also has other nodes may do without this one. An attempt is run again.
+            doomed = (name in job.holds and (in_attempt or len(job.holds) == 1) for job in work)
+            if found.fatal and seen.work.known and all(doomed):
                 return ""
             return "work runs that would end with the head" if in_attempt or self._may_have_work(name) else ""
         if found.fatal or name in self._view.retiring:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.views import CONSEQUENCE_WINDOW, Incident
 
-MOST_RECENT = 32
+MOST_RECENT = 256
 
 
 class Verdict(Struct):
@@ -23,7 +23,8 @@ class Verdict(Struct):
     def note(self, fault: Fault, now: float) -> None:
         began = now - fault.lag
         if not fault.minor:
-            self.recent = (*self.recent[-MOST_RECENT:], Incident(fault, began, now))
+            kept = (one for one in self.recent[-MOST_RECENT:] if now < one.noticed + 2 * CONSEQUENCE_WINDOW)
+            self.recent = (*kept, Incident(fault, began, now))
         if self.fault is None or self.spent:
             first = True
         elif fault.blame == "command":

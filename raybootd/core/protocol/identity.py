@@ -76,6 +76,7 @@ class Config(Struct, frozen=True, kw_only=True):
     setup: Mapping[Audience, str] = {}
     sidecars: Mapping[Audience, Pairs] = {}
     probes: Mapping[Audience, Pairs] = {}
+    site_checks: tuple[str, ...] = ()
     health_ignore: tuple[str, ...] = ()
     # The command lines of raybootd's own sidecars; empty where they are off.
     log_copier: tuple[str, ...] = ()

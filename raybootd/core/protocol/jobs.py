@@ -109,6 +109,10 @@ class Job(Struct, frozen=True):
         return node in self.holds or (self.seen.is_live and self.driver == node)
 
     def __str__(self) -> str:
+        """Users have chosen these words, and they must not steer a terminal."""
+        return "".join(c if c.isprintable() else " " for c in self._in_words())
+
+    def _in_words(self) -> str:
         command = " ".join(self.seen.command.split())
         command = command if len(command) <= _COMMAND_SHOWN else f"{command[: _COMMAND_SHOWN - 3]}..."
         about = ", ".join(filter(None, (command, self.seen.user and f"by {self.seen.user}")))

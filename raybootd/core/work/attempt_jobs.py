@@ -9,7 +9,7 @@ from raybootd.core.protocol.jobs import Job
 from raybootd.core.turn import Turn
 from raybootd.errors import UNAVAILABLE
 
-# While jobs are waited for, the record is renewed this often.
+# While jobs use their grace, the record is renewed this often.
 PERIOD = 0.5
 # For this long GCS may fail to say whether jobs are left, or how they have ended.
 PATIENCE = 120.0
@@ -72,14 +72,11 @@ class AttemptJobs:
         if new := [job.id for job in submitted if job.seen.is_live and job.id not in self.awaited]:
             self.awaited = self.awaited + new
             turn.say(f"the command has ended; waiting for the submitted jobs: {', '.join(new[:8])}")
-        failed = (job for job in submitted if job.seen.state == "failed" and job.id in self.awaited)
+        failed = (job for job in self.own if job.seen.state == "failed" and job.id in self.awaited)
         if (job := next(failed, None)) is not None:
             self.failed = job
             return job.seen.exit_code or 1
-        if not any(job.seen.is_live for job in submitted):
-            return 0
-        self._keep_looking()
-        return None
+        return None if any(job.seen.is_live for job in submitted) else 0
 
     # Stopping
 

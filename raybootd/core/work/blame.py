@@ -54,7 +54,12 @@ def _suspects(turn: Turn) -> Iterator[Incident]:
     """What has not been enough to take a node out, and can still fail a job."""
     cluster = turn.seen.cluster
     for name, node in cluster.ailing.items():
-        if node.finding and node.seated:
+        # A site's check may be about anything, so it counts only once it has lasted.
+        if (
+            node.finding
+            and node.seated
+            and (node.suspicion or node.finding.kind not in turn.config.site_checks)
+        ):
             # No progress makes up for a GPU that is still gone.
             at = turn.now if node.finding.fatal else node.since
             yield Incident(Fault(name, node.finding.kind, node.finding.reason), at, at)

@@ -280,6 +280,15 @@ class Command:
             cluster.everyone_came or turn.waited_until(turn.me.started + STRAGGLERS)
         )
 
+    def _nodes_that_it_does_without(self) -> int:
+        """For an attempt that runs, a node that drains still counts, and so does one in quarantine while it moves."""
+        turn, cluster, moved_at = self._turn, self._turn.seen.cluster, self._moved_at
+        if self.run.phase != "running":
+            return 0
+        out = sum(bool(node.quarantine) for node in cluster.ailing.values())
+        moves = out and moved_at is not None and not turn.waited_until(moved_at + STANDS_STILL)
+        return cluster.draining + out * bool(moves)
+
     def _facts(self) -> ClusterFacts:
         turn, run, seen, cluster = self._turn, self.run, self._turn.seen, self._turn.seen.cluster
         child, (status, lingers) = self._supervisor.children.get(COMMAND), self._exit()
@@ -303,8 +312,7 @@ class Command:
             or (self._is_idle and bool(seen.ray.session) and self.jobs.cleared())
         )
         return ClusterFacts(
-            # A node that drains keeps its work, and so still counts for an attempt that runs.
-            ready=cluster.ready + cluster.draining * (run.phase == "running"),
+            ready=cluster.ready + self._nodes_that_it_does_without(),
             progress=cluster.progress,
             session=self._session(),
             head_ready=bool(cluster.own_ready and seen.ray.head_node_id) and is_clear,

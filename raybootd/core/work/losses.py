@@ -6,13 +6,15 @@ from raybootd.core.protocol.asks import FormerWork, JournalFault, WorkEnded
 from raybootd.core.protocol.effects import Say
 from raybootd.core.protocol.jobs import Job, in_words
 from raybootd.core.protocol.messages import Fault, FormerHead, JobNote
-from raybootd.core.protocol.views import LossesView, Stage
+from raybootd.core.protocol.silence import SELF_SUSPICION
+from raybootd.core.protocol.views import Incident, LossesView, Stage
 from raybootd.core.turn import Turn
 
 # A node may be gone from Ray's table before the head has heard why.
 CAUSE_WAIT = 15.0
 # The first members keep a note of this many jobs, so that the next head can say what went with this one.
 MOST_NOTES = 20
+JUST_NOW = 1.0
 
 
 def _pieces(job: Job, node: str | None = None) -> int:
@@ -40,7 +42,10 @@ class Losses:
         self._session = ""
         self._leaving_since: dict[str, float] = {}
         # Work that has gone with a node, or with the session under the name "", and since when it waits for a cause.
-        self._gone: dict[str, tuple[list[Job], float]] = {}
+        self._gone: dict[str, tuple[list[tuple[Job, float]], float]] = {}
+        # A look may show a driver or an actor gone before its node is. These have left a node, each with when.
+        self._lately: list[tuple[str, Job, float]] = []
+        self._without_drivers = frozenset[str]()
         # Heads and sessions whose work has been accounted for.
         self._accounted: set[str] = set()
         self._former: FormerHead | None = None
@@ -57,40 +62,57 @@ class Losses:
         turn, seen = self._turn, self._turn.seen
         session, work = seen.ray.session.id if seen.ray.session else "", [j for j in self._jobs if j.is_work]
         raylets = {name: node.node_id for name, node in seen.cluster.in_ray.items() if node.alive}
+        # A head that makes way leaves its notes with the members, and the next head says what was lost.
+        makes_way = seen.succession.steps_aside or seen.succession.wants_to_move
         if self._session and session != self._session and not turn.config.store:
             self._accounted.add(self._session)
-            if seen.shutdown.stage is not Stage.STAYING and not seen.succession.steps_aside:
+            if seen.shutdown.stage is not Stage.STAYING and not makes_way:
                 # Under `run` the last look may be older than the command's own end.
                 others = [job for job in work if turn.config.mode == "serve" or job.seen.by_exec]
                 self.work_ended(WorkEnded(tuple(others), "stop", "the cluster was stopped"))
-            elif work and not seen.succession.steps_aside:
-                self._gone = {"": (work, turn.now)}
+            elif work and not makes_way:
+                self._gone = {"": ([(job, turn.now) for job in work], turn.now)}
         elif raylets != self._raylets:
             for name, node_id in self._raylets.items():
-                if raylets.get(name) != node_id and (hit := [job for job in work if job.is_on(name)]):
-                    self._node_gone(name, hit)
+                if raylets.get(name) != node_id:
+                    self._node_gone(name, [(job, turn.now) for job in work if job.is_on(name)])
         leaving = (name for name, node in seen.cluster.in_ray.items() if node.leaving)
         self._leaving_since = {name: self._leaving_since.get(name, turn.now) for name in leaving}
-        self._session, self._raylets = session, raylets
-        # A head that steps aside leaves its notes with the members, for the next head.
-        if seen.work.jobs is not self._jobs and not seen.succession.steps_aside:
-            self._jobs = seen.work.jobs
-            self._notes = tuple(
-                JobNote(str(job), _pieces(job), _pieces(job, turn.name), job.is_on(turn.name))
-                for job in self._jobs
-                if job.is_work
-            )[:MOST_NOTES]
+        self._session, self._raylets, self._without_drivers = session, raylets, seen.may_drain
+        if seen.work.jobs is not self._jobs and not (makes_way and not session):
+            self._take(seen.work.jobs)
         self._name_causes()
         self._account_for_former_head()
 
-    def _node_gone(self, name: str, jobs: list[Job]) -> None:
+    def _take(self, jobs: tuple[Job, ...]) -> None:
+        turn, present = self._turn, {job.id: job for job in jobs}
+        self._lately = [
+            one
+            for one in self._lately
+            if turn.now < one[2] + SELF_SUSPICION * turn.config.silence_timeout + CAUSE_WAIT
+        ]
+        for job in self._jobs:
+            for name in {job.driver, *job.holds} & self._raylets.keys():
+                if _pieces(job, name) and not (job.id in present and present[job.id].is_on(name)):
+                    self._lately.append((name, job, turn.now))
+        self._jobs, work = jobs, [job for job in jobs if job.is_work][:MOST_NOTES]
+        self._notes = tuple(
+            JobNote(str(j), _pieces(j), _pieces(j, turn.name), j.is_on(turn.name)) for j in work
+        )
+
+    def _node_gone(self, name: str, hit: list[tuple[Job, float]]) -> None:
         turn = self._turn
+        lately = [(job, at) for node, job, at in self._lately if node == name]
+        self._lately = [one for one in self._lately if one[0] != name]
         if name not in self._leaving_since:
-            self._gone[name] = jobs, turn.now
+            if hit or lately:
+                self._gone[name] = hit + lately, turn.now
             return
-        # It has gone early because its tasks and actors had ended, perhaps since the last look.
-        if turn.now < self._leaving_since[name] + turn.config.grace - 1:
-            jobs = [job for job in jobs if job.seen.is_live and job.driver == name and not job.seen.submitted]
+        jobs = [job for job, at in hit + lately if at > turn.now - JUST_NOW]
+        # One that goes early has had its tasks and actors end, perhaps since the last look. Its drivers may not have.
+        if turn.now < self._leaving_since[name] + 0.9 * turn.config.grace:
+            jobs = [j for j in jobs if j.seen.is_live and j.driver == name and not j.seen.submitted]
+            jobs = [] if name in self._without_drivers else jobs
         if jobs and (turn.config.mode == "serve" or not turn.seen.cluster.outcome):
             text = f"{in_words(_part(job, name) for job in jobs)}: it was stopped"
             self._say(text, name, "stop", sum(_pieces(job, name) for job in jobs), jobs)
@@ -98,19 +120,29 @@ class Losses:
     def _name_causes(self) -> None:
         """A node that has drained goes with no fault, and only once its work has ended."""
         turn = self._turn
-        for node, (jobs, since) in list(self._gone.items()):
-            if cause := self._cause(node or turn.name, since):
+        for node, (seen_until, since) in list(self._gone.items()):
+            cause = self._cause(node or turn.name, since) or self._fatal_finding(node, since)
+            if cause and (jobs := [job for job, at in seen_until if at >= cause.began]):
                 what = in_words((_part(job, node) for job in jobs) if node else jobs)
-                count = sum(_pieces(job, node or None) for job in jobs)
-                self._say(f"{what}{'' if node else ' ended'}: {cause.text}", cause.node, "fault", count, jobs)
+                text = f"{what}{'' if node else ' ended'}: {cause.fault.text}"
+                self._say(
+                    text, cause.fault.node, "fault", sum(_pieces(job, node or None) for job in jobs), jobs
+                )
             if cause or turn.waited_until(since + CAUSE_WAIT):
                 del self._gone[node]
 
-    def _cause(self, node: str, since: float) -> Fault | None:
+    def _cause(self, node: str, since: float) -> Incident | None:
         recent = (one for one in self._turn.seen.blame.recent if one.noticed >= since - CAUSE_WAIT)
-        return next(
-            (one.fault for one in recent if one.fault.node == node and one.fault.blame == "cluster"), None
-        )
+        return next((one for one in recent if one.fault.node == node and one.fault.blame == "cluster"), None)
+
+    def _fatal_finding(self, name: str, since: float) -> Incident | None:
+        """The head may have spared the node for a while after it was found."""
+        node = self._turn.seen.cluster.ailing.get(name)
+        if node and node.quarantine and node.quarantine.fatal:
+            return Incident(
+                Fault(name, node.quarantine.kind, node.quarantine.reason), since - JUST_NOW, since
+            )
+        return None
 
     def former_work(self, ask: FormerWork) -> None:
         """A member has brought the notes of the head that it followed before."""
@@ -130,7 +162,7 @@ class Losses:
         # Each voter says why the last head has gone, with its first or second report.
         if not (cause or turn.waited_until(self._former_at + 1.0)):
             return
-        self._former, why = None, cause.text if cause else f"the head has moved from {name}"
+        self._former, why = None, cause.fault.text if cause else f"the head has moved from {name}"
         if not turn.config.store:
             what, count = (
                 in_words(note.job for note in former.notes),

@@ -1,0 +1,94 @@
+"""Work that must go on, and work whose loss must be said, in the simulation."""
+
+import pytest
+
+from tests.simulation.jobs import Job
+from tests.simulation.stories import attempts, exits, formed
+
+
+def job(world, driver, *actors, **more):
+    raylets = [world.hosts[rank].keeper.processes["ray"] for rank in (driver, *actors)]
+    return Job(raylets[0], raylets[1:], more.pop("seconds", 500), **more)
+
+
+def lost(world):
+    return [record.message for _, _, record in world.history if record.kind == "lost"]
+
+
+def test_a_head_returns_from_quarantine_only_once_that_ends_no_work():
+    world, faults = formed(voters=1, minimum=2)
+    faults.raise_xid(world.hosts[0], 40)
+    world.pass_time(25)
+    users = job(world, 1, 2, seconds=100)
+    world.pass_time(120)
+    assert (users.state, world.hosts[0].quarantine) == ("succeeded", None)
+
+
+def test_a_lost_gpu_on_the_head_leaves_a_job_that_has_other_nodes_too():
+    world, faults = formed()
+    users = job(world, 1, 0, 2, seconds=60)
+    world.pass_time(5)
+    faults.raise_xid(world.hosts[0], 500)
+    world.pass_time(70)
+    assert (users.state, bool(world.hosts[0].quarantine)) == ("succeeded", True)
+
+
+def test_a_check_that_has_long_failed_elsewhere_does_not_excuse_a_lost_gpu():
+    world, faults = formed(mode="run", nodes=4, minimum=4, retries=1, command_seconds=400)
+    faults.fail_check(world.hosts[1], 1000)
+    world.pass_time(100)
+    faults.raise_xid(world.hosts[2], 1000)
+    world.pass_time(1)
+    assert world.hosts[2].quarantine
+
+
+def test_a_run_that_moves_does_without_a_quarantined_node():
+    world, faults = formed(mode="run", voters=1, command_seconds=200, command_is_fragile=False)
+    faults.raise_xid(world.hosts[2], 1000)
+    world.pass_time(210)
+    assert [code for code, _ in exits(world)] == [0, 0, 0]
+
+
+def test_another_users_job_is_waited_for_and_does_not_give_the_run_its_code():
+    world, _ = formed(mode="run", voters=1, command_seconds=10)
+    users = job(world, 1, seconds=20, submitted=True, code=3)
+    world.pass_time(40)
+    assert (users.state, users.code, exits(world)[0][0]) == ("failed", 3, 0)
+
+
+def test_a_sites_check_that_fails_briefly_does_not_excuse_the_jobs_own_error():
+    world, faults = formed(mode="run", retries=2, command_code=1, check_is_the_sites=True)
+    world.jobs[0].stand_still()
+    faults.fail_check(world.hosts[1], 25)
+    world.pass_time(30)
+    assert (len(attempts(world)), exits(world)[0][0]) == (1, 1)
+
+
+@pytest.mark.parametrize("store", [False, True])
+@pytest.mark.parametrize(("fault", "rank"), [("stop", 0), ("reboot", 1), ("reboot", 2), ("kill_raylet", 1)])
+def test_what_a_fault_or_a_stop_ends_is_said(store, fault, rank):
+    world, faults = formed(store=store)
+    job(world, 1, 2)
+    world.pass_time(5)
+    getattr(faults, fault)(world.hosts[rank], 100)
+    world.pass_time(20)
+    assert [text.startswith("job job0 ") for text in lost(world)][:1] == [True]
+
+
+def test_the_next_head_says_once_what_went_with_the_last():
+    world, faults = formed()
+    job(world, 1, 2)
+    world.pass_time(5)
+    faults.reboot(world.hosts[0], 100)
+    world.pass_time(20)
+    assert lost(world) == ["job job0 ended: the head's host stopped answering"]
+
+
+@pytest.mark.parametrize("order", ["drain", "restart_service"])
+def test_a_job_that_finishes_in_time_is_no_loss(order):
+    world, faults = formed()
+    users = job(world, 1, 1, seconds=6)
+    world.pass_time(5)
+    getattr(faults, order)(world.hosts[1])
+    world.pass_time(20)
+    assert (users.state, lost(world)) == ("succeeded", [])
