@@ -15,8 +15,9 @@ from raybootd.keeper import tree
 _NOT_AT_WORK = ("IDLE", "DashboardAgent", "RuntimeEnvAgent", "SPILL", "RESTORE", "DELETE")
 # The kernel gives its boot time in whole seconds.
 _CLOCK_SLACK = 1.0
-# The name of a process that installs a job's packages or spills its objects.
+# The name of a process that becomes a worker, installs a job's packages or spills its objects.
 RAYS_CHORE = "Ray"
+_STARTS = re.compile(rb"/(default|setup)_worker\.py\0")
 
 
 class JobProcess(NamedTuple):
@@ -53,6 +54,8 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
         elif name == "RuntimeEnvAgent":
             installers.add(process.pid)
         elif process.parent in installers or name.startswith(("SPILL_", "RESTORE_")):
+            found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
+        elif process.parent in raylets and "python" in title and _STARTS.search(tree.command_line(process)):
             found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
         elif title.startswith("ray::") and not name.startswith(_NOT_AT_WORK):
             if process.parent in raylets:

@@ -117,6 +117,10 @@ class Watch:
 
     def _compare(self, process: JobProcess, reading: Reading, host: Host, has_python_child: bool) -> Looked:
         pid, last, now = process.pid, self._marks.get(process.pid), time.monotonic()
+        if process.name == RAYS_CHORE:  # whose it is cannot be told, so it must not pass for any job's work
+            return Looked(
+                process, reading, Finding(Sign.UNKNOWN, "prepares a worker or moves objects for Ray")
+            )
         read = Threads([], []) if isinstance(reading, Unreadable) else reading
         loops = [] if process.name in self._rays_actors else read.event_loops
         digests = dict.fromkeys(loops, 0) | {thread.id: thread.digest for thread in read.of_the_job}
@@ -168,8 +172,6 @@ class Watch:
         finding = signs.judge(seen)
         if isinstance(reading, Unreadable) and not process.stopped:
             finding = max(finding, Finding(Sign.UNKNOWN, f"cannot be read: {reading}"))
-        if process.name == RAYS_CHORE:
-            finding = Finding(Sign.WORKS, "installs packages or moves objects for Ray")
         return Looked(process, reading, finding, seen, next((g.throttled for g in gpus if g.throttled), ""))
 
     def _busiest(self, processes: list[JobProcess]) -> str:
@@ -212,7 +214,11 @@ def _activity(node: str, best: Looked, looked: list[Looked], host: Host) -> Acti
 def _read_all(processes: list[JobProcess]) -> dict[JobProcess, Reading]:
     def read(process: JobProcess) -> Reading:
         try:
-            return threads.read(process.pid) if process.is_python else Threads([], [])
+            return (
+                threads.read(process.pid)
+                if process.is_python and process.name != RAYS_CHORE
+                else Threads([], [])
+            )
         except Unreadable as error:
             return error
 
