@@ -69,6 +69,13 @@ def steps():
 def spin(flag, tries=0):
     while not flag.is_set():
         tries += 1
+def pack(index=0):
+    while index < 9:
+        index += 0
+def evaluate(total=0):
+    for batch in range(999):
+        total += batch
+        time.sleep(0.05)
 def download():
     server = socket.create_server(("127.0.0.1", 0))
     client = socket.create_connection(server.getsockname())
@@ -90,6 +97,8 @@ PROGRAMS = {
     "subprocess.run(['cat'])": Sign.UNKNOWN,
     "sum(range(10**12))": Sign.WORKS,
     "hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)": Sign.WORKS,
+    "pack()": Sign.UNKNOWN,
+    "evaluate()": Sign.WORKS,
     "download()": Sign.WORKS,
 }
 

@@ -230,7 +230,7 @@ class Watched:
         has_company = sum(job.seen.is_live for job in seen.work.jobs) > sum(
             job.seen.is_live for job in self.jobs
         )
-        if has_company and all(stack.waits == "ray" for stack in busy) and not seen.unplaceable:
+        if has_company and all(stack.waits == "ray" for stack in busy):
             return "it may be waiting for another job"
         return "" if seen.work.known else "GCS does not say what it does"
 
@@ -313,7 +313,9 @@ class Watched:
 
     def _say(self, merged: Stacks, seconds: float, at: float, log: str, ends: bool) -> None:
         turn, lines = self._turn, stacks.render(merged)
-        seen = [stacks.summary(merged), turn.seen.unplaceable]
+        # The request that cannot be met may be another job's.
+        has_workers = any(g.stack.kind == "worker" and g.stack.state == "busy" for g in merged.groups)
+        seen = [stacks.summary(merged), turn.seen.unplaceable * (self._is_attempt or not has_workers)]
         paused = next((group for group in merged.groups if group.stack.waits == "person"), None)
         is_sure = ends or self._doubted_at < at - self._limit / 2
         if paused:

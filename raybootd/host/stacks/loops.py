@@ -13,9 +13,11 @@ _CLOCK = re.compile(r"time|monotonic|perf_counter|process_time|thread_time|now|\
 _PAUSE = re.compile(r"sleep|sched_yield|wait")
 # Calls that tell or ask something, and do no work.
 _IDLE = re.compile(
-    r"print|debug|info|warning|error|log|flush|len|int|float|str|bool|min|max|any|all|round|get|remote|locked|acquire"
+    r"range|count|strftime|print|debug|info|warning|error|log|flush|len|int|float|str|bool|min|max|any|all|round|get|remote|locked|acquire"
     r"|exists|isfile|listdir|glob|poll|empty|full|qsize|get_nowait|(\w+_)?(ready|done|fence)|_?(is|has)_\w+|\w*Error"
 )
+
+_PLAIN = re.compile(r"len|int|float|abs|min|max|append|pop|popleft|get|isinstance|startswith|find")
 
 
 class Loop(NamedTuple):
@@ -27,13 +29,18 @@ class Loop(NamedTuple):
     pauses: bool = False
     # It calls nothing at all, or asks Ray for results, so that it has no life of its own.
     is_passive: bool = False
+    # Each round does something and brings its end nearer: it neither tries again nor looks for a reason to leave.
+    advances: bool = False
+    # It calls next to nothing and keeps its state in local variables, so its progress would show in those.
+    is_plain: bool = False
 
 
 def around(frames: Iterable[Frame]) -> Loop:
     """The innermost loop of these frames, which have their whole paths."""
-    for frame in frames:
+    for depth, frame in enumerate(frames):
         if loop := _at(frame.file, frame.line):
-            return loop
+            # A module's variables are not local, and cannot be read.
+            return loop._replace(is_plain=False) if depth or frame.function == "<module>" else loop
     return Loop()
 
 
@@ -50,24 +57,32 @@ def _at(file: str, line: int) -> Loop | None:
 
 
 def _describe(loop: ast.For | ast.AsyncFor | ast.While) -> Loop:
-    nodes = list(ast.walk(loop))
-    called = _called(loop)
+    nodes, called = list(ast.walk(loop)), _called(loop)
     names = [name.rpartition(".")[2] for name in called]
     pauses = any(map(_PAUSE.fullmatch, names))
-    if not isinstance(loop, ast.While):
-        return Loop("open" if "itertools.count" in _called(loop.iter) else "counted", pauses=pauses)
-    changed = {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AugAssign)}
-    tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.Name | ast.Attribute)}
-    timed = any(_CLOCK.fullmatch(name.rpartition(".")[2]) for name in _called(loop.test))
-    if timed or changed & tested:
-        return Loop("counted", pauses=pauses)
+    works = [n for n in names if not (_PAUSE.fullmatch(n) or _CLOCK.fullmatch(n) or _IDLE.fullmatch(n))]
+    stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    is_plain = all(map(_PLAIN.fullmatch, names)) and {type(node) for node in stores} == {ast.Name}
+    if _has_an_end(loop):
+        may_leave = any(isinstance(node, ast.Try | ast.Break | ast.Return) for node in nodes)
+        does_something = bool(works) or len(stores) > 1
+        return Loop("counted", pauses=pauses, advances=does_something and not may_leave, is_plain=is_plain)
     computes = any(
         isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Add | ast.Sub) for node in nodes
     )
-    idle = all(_PAUSE.fullmatch(name) or _CLOCK.fullmatch(name) or _IDLE.fullmatch(name) for name in names)
-    stores = any(isinstance(getattr(node, "ctx", None), ast.Store) for node in nodes)
-    only_waits = idle and (pauses or not computes)
-    return Loop("open", only_waits, pauses, only_waits and ("ray.wait" in called or not (called or stores)))
+    only_waits = not works and (pauses or not computes)
+    is_passive = only_waits and ("ray.wait" in called or not (called or stores))
+    return Loop("open", only_waits, pauses, is_passive, is_plain=is_plain)
+
+
+def _has_an_end(loop: ast.For | ast.AsyncFor | ast.While) -> bool:
+    if not isinstance(loop, ast.While):
+        return not {"itertools.count", "count"}.intersection(_called(loop.iter))
+    changed = {ast.unparse(node.target) for node in ast.walk(loop) if isinstance(node, ast.AugAssign)}
+    tested = {ast.unparse(node) for node in ast.walk(loop.test) if isinstance(node, ast.Name | ast.Attribute)}
+    return bool(changed & tested) or any(
+        _CLOCK.fullmatch(name.rpartition(".")[2]) for name in _called(loop.test)
+    )
 
 
 def _called(tree: ast.AST) -> list[str]:

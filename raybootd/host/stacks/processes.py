@@ -53,9 +53,13 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
             raylets.add(process.pid)
         elif name == "RuntimeEnvAgent":
             installers.add(process.pid)
-        elif process.parent in installers or name.startswith(("SPILL_", "RESTORE_")):
-            found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
-        elif process.parent in raylets and "python" in title and _STARTS.search(tree.command_line(process)):
+        elif (
+            process.parent in installers
+            or name.startswith(("SPILL_", "RESTORE_"))
+            or (
+                process.parent in raylets and "python" in title and _STARTS.search(tree.command_line(process))
+            )
+        ):
             found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
         elif title.startswith("ray::") and not name.startswith(_NOT_AT_WORK):
             if process.parent in raylets:

@@ -12,7 +12,7 @@ from raybootd.host.stacks.threads import Thread
 
 # Ray's own threads, a heartbeat and a metrics logger stay well below these. Bytes are for each second.
 IO_BYTES = 50_000
-NETWORK_BYTES = 10_000
+THREAD_IO_BYTES = NETWORK_BYTES = 10_000
 GROWTH_BYTES = 500_000
 # Shares of a core: for a thread that the job waits for or a program that is not Python, and for all else.
 SOME_CPU = 0.02
@@ -161,8 +161,15 @@ def _of_awaited(one: SeenThread, seen: SeenProcess) -> Finding:
     if loop.is_passive:
         return Finding()
     if loop.only_waits and (one.woke or one.runs_flat_out) and thread.waits in ("", "timer"):
-        # Without a pause, a call that looks like a question may be the work itself.
-        return Finding(Sign.UNKNOWN if rates.cpu > MUCH_CPU and loop.pauses else Sign.POLLS, "polls")
+        # With pauses and still so busy, or with variables that change, it may be at work after all.
+        is_unclear = one.runs_flat_out and (loop.pauses or (one.changed and loop.is_plain))
+        return Finding(Sign.UNKNOWN if is_unclear else Sign.POLLS, "polls")
+    if loop.is_plain and one.runs_flat_out and not one.changed:
+        return Finding(Sign.UNKNOWN, "goes round a loop in which no variable changes")
+    if loop.advances and one.changed and thread.waits != "ray":
+        return Finding(Sign.WORKS, "gets on with a loop")
+    if rates.io > THREAD_IO_BYTES and not loop.only_waits and thread.waits != "ray":
+        return Finding(Sign.WORKS, "reads or writes")
     # Ray's libraries poll in the thread that calls them.
     polls_within = thread.waits in ("ray", "collective") and not one.changed
     polls = loop.kind == "open" and loop.pauses

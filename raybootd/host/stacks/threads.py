@@ -144,7 +144,8 @@ def _coroutines(pid: int) -> Iterator[Thread]:
         theirs = [call for call in calls if not (call.is_rays or call.is_standard)]
         if own := [call for call in theirs if not call.library] or theirs:
             thread = _thread(pid, _Dump(0, name, calls), own)
-            yield thread._replace(waits="coroutines", digest=hash(name), is_awaited=calls[-1].is_rays)
+            is_a_call = calls[-1].library.endswith(".pyx")
+            yield thread._replace(waits="coroutines", digest=hash(name), is_awaited=is_a_call)
 
 
 def _is_helper(dump: _Dump) -> bool:
@@ -188,6 +189,8 @@ def _thread(pid: int, dump: _Dump, own: list[_Call]) -> Thread:
     id = dump.os_thread_id or 0
     blocked = counters.blocked(pid, id)
     outside = calls[max(index for index, call in enumerate(calls) if call is own[-1]) + 1 :]
+    # Ray wraps every method of an actor for tracing, also one that the actor runs in a thread of its own.
+    outside = [call for call in outside if not call.library.startswith("ray/util/tracing/")]
     started_by_the_job = any(c.function == "_bootstrap" for c in outside) and not any(
         c.is_rays for c in outside
     )

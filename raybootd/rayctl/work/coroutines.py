@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import struct
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -57,6 +58,10 @@ def _answer(server: socket.socket) -> None:
 
 def _places(awaited: Any) -> Iterator[tuple[str, str, int]]:
     """The outermost comes first."""
-    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
-        yield frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno or 0
+    while hasattr(awaited, "cr_await") or hasattr(awaited, "gi_yieldfrom"):
+        frame = getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None)
+        if not isinstance(awaited, types.CoroutineType | types.GeneratorType):
+            yield "", "python/ray/_raylet.pyx", 0  # Ray's own are compiled, and may have no frame
+        elif frame:
+            yield frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno or 0
         awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
