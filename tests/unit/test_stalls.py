@@ -17,7 +17,7 @@ from raybootd.core.protocol.demand import Bundle, Capacity, Condition, Request, 
 from raybootd.core.protocol.stacks import Activity, Frame, Group, Sign, Stack
 from raybootd.core.work.pace import Pace
 from raybootd.host.stacks import counters, descriptors, gpu, nccl, signs, watch
-from raybootd.host.stacks.processes import JobProcess
+from raybootd.host.stacks.processes import IDLE, JobProcess
 from raybootd.host.stacks.threads import Thread
 from tests.conftest import need
 from tests.simulation.jobs import Job
@@ -97,13 +97,14 @@ PROGRAMS = {
     "subprocess.run(['cat'])": Sign.UNKNOWN,
     "sum(range(10**12))": Sign.WORKS,
     "hashlib.pbkdf2_hmac('sha256', b'', b'', 2**31 - 1)": Sign.WORKS,
+    "threading.Thread(target=steps).start()": Sign.TIMER,
     "pack()": Sign.UNKNOWN,
     "evaluate()": Sign.WORKS,
     "download()": Sign.WORKS,
 }
 
 
-def looks_at(tmp_path, program):
+def looks_at(tmp_path, program, name=""):
     (tmp_path / "job.py").write_text(HELPERS + program)
     pipes, watching = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, watch.Watch()
     with subprocess.Popen([sys.executable, tmp_path / "job.py"], **pipes) as process:
@@ -111,7 +112,9 @@ def looks_at(tmp_path, program):
             process.stdout.readline()
             for _ in range(3):
                 time.sleep(0.25)
-                found = watching.look("a", [JobProcess(process.pid, "worker", "", False, True)])
+                found = watching.look(
+                    "a", [JobProcess(process.pid, "subprocess" if name else "worker", name, False, True)]
+                )
         finally:
             process.kill()
     return found.by_owner[stacks.ANYONE]
@@ -121,6 +124,11 @@ def looks_at(tmp_path, program):
 def test_a_real_process_shows_the_sign_that_it_should(tmp_path, program, sign):
     found = looks_at(tmp_path, program)
     assert (found.sign, found.deadlocked) == (sign, program.endswith("Event().wait()"))
+
+
+def test_an_idle_worker_that_loads_code_leaves_a_doubt_and_is_not_shown(tmp_path):
+    found = looks_at(tmp_path, "sum(range(10**12))", name=IDLE)
+    assert (found.sign, found.groups) == (Sign.UNKNOWN, ())
 
 
 def test_a_breakpoint_is_known_for_one(tmp_path):

@@ -203,7 +203,7 @@ class Watched:
             for g in one.groups
             if g.stack.state != "idle" and not g.stack.is_helper
         ]
-        if any(one.serves for _, one in found) or any(stack.waits == "clients" for stack in awaited):
+        if any(one.serves for _, one in found) or _has_a_server(awaited):
             drivers = [stack for stack in awaited if stack.kind == "driver"]
             return not any(stack.waits in ("ray", "service", "threads") for stack in drivers)
         return all(stack.kind != "worker" and _is_at_a_prompt(stack) for stack in awaited)
@@ -346,3 +346,9 @@ class Watched:
 def _is_at_a_prompt(stack: stacks.Stack) -> bool:
     files = [frame.file for frame in stack.frames]
     return any(file.startswith(("ipykernel/", "IPython/")) for file in files) and stack.waits != "ray"
+
+
+def _has_a_server(awaited: list[stacks.Stack]) -> bool:
+    """One that is a subprocess, such as TensorBoard, is only a helper, unless something waits for a program."""
+    kinds = {stack.kind for stack in awaited if stack.waits == "clients"}
+    return bool(kinds - {"subprocess"} or (kinds and any(stack.waits == "program" for stack in awaited)))

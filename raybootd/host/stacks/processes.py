@@ -17,6 +17,8 @@ _NOT_AT_WORK = ("IDLE", "DashboardAgent", "RuntimeEnvAgent", "SPILL", "RESTORE",
 _CLOCK_SLACK = 1.0
 # The name of a process that becomes a worker, installs a job's packages or spills its objects.
 RAYS_CHORE = "Ray"
+# A worker keeps this name while it imports what its first call needs.
+IDLE = "IDLE"
 _STARTS = re.compile(rb"/(default|setup)_worker\.py\0")
 
 
@@ -61,6 +63,8 @@ def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: s
             )
         ):
             found[process.pid] = _describe(process, "subprocess", RAYS_CHORE)
+        elif name == IDLE and process.parent in raylets:
+            found[process.pid] = _describe(process, "subprocess", IDLE)
         elif title.startswith("ray::") and not name.startswith(_NOT_AT_WORK):
             if process.parent in raylets:
                 found[process.pid] = _describe(process, "worker", name)

@@ -88,6 +88,12 @@ def by_counters(process: JobProcess, rates: Rates) -> Finding:
     return Finding()
 
 
+def of_idle_worker(first_thread: Rates) -> Finding:
+    """Whose it is cannot be told, so it does not pass for any job's work."""
+    is_busy = first_thread.cpu > SOME_CPU or first_thread.io > THREAD_IO_BYTES
+    return Finding(Sign.UNKNOWN, "loads a job's code or runs short tasks") if is_busy else Finding()
+
+
 def judge(seen: SeenProcess) -> Finding:
     if seen.process.stopped:
         return Finding()

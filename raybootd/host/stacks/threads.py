@@ -121,6 +121,8 @@ def read(pid: int) -> Threads:
                 threads.append(_thread(pid, dump, own))
         if any(thread.is_awaited for thread in threads):
             break
+    if any(d.os_thread_id == pid and any(c.function == "_shutdown" for c in d.frames[-1:]) for d in dumps):
+        threads = [thread._replace(is_awaited=True) for thread in threads]  # it waits for them, to exit
     theirs = {thread.id for thread in threads}
     loops = [dump.os_thread_id for dump in dumps if (dump.thread_name or "").startswith("AsyncIO Thread")]
     waiting = [id for id in loops if id and id not in theirs]

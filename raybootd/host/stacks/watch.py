@@ -28,7 +28,7 @@ from raybootd.host.stacks import counters, descriptors, nccl, signs, threads
 from raybootd.host.stacks.counters import Counters, Rates
 from raybootd.host.stacks.descriptors import Traffic
 from raybootd.host.stacks.gpu import Gpu, Gpus
-from raybootd.host.stacks.processes import RAYS_CHORE, JobProcess
+from raybootd.host.stacks.processes import IDLE, RAYS_CHORE, JobProcess
 from raybootd.host.stacks.signs import Finding, SeenProcess, SeenThread
 from raybootd.host.stacks.threads import Threads, Unreadable
 
@@ -121,6 +121,10 @@ class Watch:
             return Looked(
                 process, reading, Finding(Sign.UNKNOWN, "prepares a worker or moves objects for Ray")
             )
+        if process.name == IDLE:
+            self._marks[pid] = mark = Mark(now, counters.of_thread(pid, pid), {}, {}, frozenset())
+            rates = mark.counters.rates(last.counters, max(now - last.at, 1e-3)) if last else Rates()
+            return Looked(process, reading, signs.of_idle_worker(rates))
         read = Threads([], []) if isinstance(reading, Unreadable) else reading
         loops = [] if process.name in self._rays_actors else read.event_loops
         digests = dict.fromkeys(loops, 0) | {thread.id: thread.digest for thread in read.of_the_job}
@@ -132,7 +136,8 @@ class Watch:
             {inode: host.connections()[inode] for inode in opened.sockets if inode in host.connections()},
             frozenset(one.digest for one in read.coroutines if one.is_awaited),
         )
-        if last is None:
+        # The mark of an idle worker has only its first thread's counters.
+        if last is None or (last.counters.resident_bytes == 0 and mark.counters.resident_bytes):
             is_passing = process.kind == "subprocess" and not process.is_python
             return Looked(process, reading, Finding() if is_passing else Finding(Sign.UNKNOWN, "is new"))
         seconds = max(now - last.at, 1e-3)
@@ -216,7 +221,7 @@ def _read_all(processes: list[JobProcess]) -> dict[JobProcess, Reading]:
         try:
             return (
                 threads.read(process.pid)
-                if process.is_python and process.name != RAYS_CHORE
+                if process.is_python and process.name not in (RAYS_CHORE, IDLE)
                 else Threads([], [])
             )
         except Unreadable as error:
