@@ -78,7 +78,12 @@ class Losses:
                     self._node_gone(name, [(job, turn.now) for job in work if job.is_on(name)])
         leaving = (name for name, node in seen.cluster.in_ray.items() if node.leaving)
         self._leaving_since = {name: self._leaving_since.get(name, turn.now) for name in leaving}
-        self._session, self._raylets, self._without_drivers = session, raylets, seen.may_drain
+        self._session, self._raylets = session, raylets
+        # After half of its grace a node drains whatever the head says, and that may be why its drivers are gone.
+        in_time = (
+            name for name, since in self._leaving_since.items() if turn.now < since + turn.config.grace / 2
+        )
+        self._without_drivers = seen.may_drain & self._without_drivers.union(in_time)
         if seen.work.jobs is not self._jobs and not (makes_way and not session):
             self._take(seen.work.jobs)
         self._name_causes()
