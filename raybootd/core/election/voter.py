@@ -189,7 +189,9 @@ class Voter:
         self._prove_store_at = turn.now + STORE_PROOF_PERIOD
         turn.wake_at(self._prove_store_at)
         self._store_problem = proof.error
-        if proof.error and not proof.pending and (not before or self._proof_pending):
+        # In a restart for a new Ray, the store is still of the old one for a moment.
+        is_news = (not before or self._proof_pending) and not turn.seen.restart.under_way
+        if proof.error and not proof.pending and is_news:
             turn.note(Fault(turn.name, "head store", proof.error, minor=True), "it cannot take over as head")
         self._proof_pending = proof.pending
         return proof.error != before
