@@ -214,8 +214,11 @@ def test_the_alert_rules_pass_their_cases(hosts):
 def test_a_real_prometheus_follows_the_cluster_and_every_query_names_real_metrics(hosts):
     need("prometheus", "promtool")
     net = hosts(3)
-    line = ("--nodes", "2:3", "--log-dir", net.folder / "logs")
+    line = ("--nodes", "2:3", "--log-dir", net.folder / "logs", "--ray-args", f"{SMALL[1]} --num-gpus 1")
     net.serve(*line, hosts=net[:2])
+    job = "import ray, time\nactor = ray.remote(num_gpus=1)(type('A', (), {})).remote()\n"
+    job += "while True: ray.get(actor.__ray_ready__.remote()); time.sleep(1)"
+    net[0].start(RAYBOOTD, "exec", "--", "python", "-c", job)
     for name in ("prometheus.yml", "alerts.yml"):
         (net.folder / name).write_text((MONITORING / name).read_text().replace("15s", "2s"))
     options = [f"--config.file={net.folder}/prometheus.yml", f"--storage.tsdb.path={net.folder}/tsdb"]
@@ -245,11 +248,15 @@ def test_a_real_prometheus_follows_the_cluster_and_every_query_names_real_metric
 
     panels = json.loads((MONITORING / "grafana-dashboard.json").read_text())["panels"]
     charts = [
-        target["expr"].replace("$cluster", "default") for panel in panels for target in panel["targets"]
+        target["expr"].replace("$cluster", "default").replace("$__range", "1h")
+        for panel in panels
+        for target in panel["targets"]
     ]
     rules = api("rules")["groups"][0]["rules"]
     assert [rule["name"] for rule in rules if rule["health"] != "ok"] == []
-    assert [chart for chart in charts if not query(chart)] == []
+    for chart in charts:
+        until(lambda: query(chart), every=1)
+    assert query('raybootd_job_gpus{exported_job!="", user!=""} == 1')
     named = set(re.findall(r"\bray(?:bootd)?_\w+", " ".join([*charts, *(rule["query"] for rule in rules)])))
     assert named - set(api("label/__name__/values")) == set()
 
