@@ -10,6 +10,8 @@ from raybootd.core.protocol.jobs import Job
 from raybootd.core.turn import Turn
 
 DISMISS_PERIOD = 5.0
+# A node that is being stopped has only its grace, so its drivers are looked for more often.
+LEAVING_PERIOD = 0.5
 
 
 def _would_be_killed(job: Job, node: str) -> bool:
@@ -48,4 +50,6 @@ class Drains:
                 ):
                     self._dismissed[node_id] = turn.now
                     turn.do(DismissHelpers(session, node_id))
+            elif turn.seen.cluster.in_ray[name].leaving and turn.waited_until(work.fresh_at + LEAVING_PERIOD):
+                turn.ask(LookAtWork("fresh", work.fresh_at + LEAVING_PERIOD))
         self._cleared = frozenset(cleared)
