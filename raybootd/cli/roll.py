@@ -181,7 +181,7 @@ class Roll:
             return f"the head to move: {str(error).removesuffix('; --force goes ahead')}"
         self._watch.say("handing the head over")
         if not answer.done:
-            self._watch.until(lambda now: "" if now.epoch > status.epoch and now.session else "a new head")
+            self._watch.until(lambda now: _new_head_lacks(now, status.epoch))
         return "the new head"
 
     def _work_on_the_only_voter(self, status: Status) -> str:
@@ -254,6 +254,13 @@ class Roll:
 def _is_head(status: Status, name: str) -> bool:
     node = find(status, name)
     return node is not None and node.name == status.head
+
+
+def _new_head_lacks(status: Status, former_epoch: int) -> str:
+    head = find(status, status.head or "")
+    if status.epoch <= former_epoch or not (status.session and head):
+        return "a new head"
+    return f"the new head {head.name}: {head.reason or head.state}" * (head.state in ("starting", "unready"))
 
 
 def _boot_id() -> str:

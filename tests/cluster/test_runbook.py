@@ -246,12 +246,17 @@ def test_retire_a_voter(net):
     on_node2 = ("each", "--detach", "--name", "doomed", "--label", "raybootd/name=node2", "--")
     net[1].raybootd(*on_node2, "sh", "-c", "echo last words; sleep 600")
     copies = net.folder / "shared/raybootd/logs"
-    until(lambda: any("\nlast words" in log.read_text() for log in copies.glob("*/node2/*/job-driver-*")))
+    until(
+        lambda: any(
+            "last words" in log.read_text().splitlines() for log in copies.glob("*/node2/*/job-driver-*")
+        )
+    )
+    refusals = events(net, "refusal")
     net[2].power_off()
     net.until_ready(asked=1, nodes=2, also=lambda status: status["head"] == "node1")
     kept_answering(net)
     assert "another secret" not in net[1].raybootd("status").stdout
-    assert len({event["node"] for event in events(net, "refusal")}) <= 1  # node3 did have another
+    assert [event for event in events(net, "refusal") if event not in refusals] == []
 
 
 def test_a_roll_keeps_the_majority(net):
@@ -269,6 +274,9 @@ def test_upgrade_ray_ends_the_work_and_shuts_out_the_old_token(net):
     net[3].sh("pip install --upgrade 'ray[default]'")
     until(lambda: "post1 is installed, but the cluster runs" in net[1].raybootd("status").stdout)
     assert "Ray has started anew" in follow(net, "Upgrade Ray", on=(1, 3))
+    # The command line has the service's Ray.
+    net.env["PYTHONPATH"] = "/shared/site/node1"
+    until(lambda: "head store" not in net[1].raybootd("status").stdout)
     status = net[1].status()
     assert [(node["name"], node["state"], node["reason"]) for node in status["nodes"] if node["answers"]] == [
         ("node1", "ready", ""),
@@ -296,7 +304,7 @@ def test_an_idle_cluster_shuts_out_the_old_token_by_itself(net):
 
 def test_the_history_has_it_all_and_the_hook_heard_it(net):
     printed = follow(net, "See what happened")
-    assert ("where the time went" in printed, "\nlast words" in printed) == (True, True)
+    assert ("where the time went" in printed, "last words" in printed.splitlines()) == (True, True)
     lines = net[1].raybootd("events", "--json", "--log-dir", "/shared/raybootd/logs").stdout.splitlines()
     told = [json.loads(line) for line in lines]
     commands = [event["message"] for event in told if event["kind"] == "command"]
