@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 import os
 import socket
@@ -65,3 +66,6 @@ def _places(awaited: Any) -> Iterator[tuple[str, str, int]]:
         elif frame:
             yield frame.f_code.co_qualname, frame.f_code.co_filename, frame.f_lineno or 0
         awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+        # Compiled code holds the coroutine that it awaits in a wrapper, which has no attribute for it.
+        if type(awaited).__name__ == "coroutine_wrapper":
+            awaited = next(iter(gc.get_referents(awaited)), None)
