@@ -94,7 +94,8 @@ def test_a_hung_attempt_runs_again_on_the_spare_and_the_last_says_where_it_hung(
         for run in runs:
             assert re.search(r"node2: nothing has moved for 10s: .* on node2, pid \d+, idle", run.last_line)
         why = net.login.why("--log-dir", net.folder / "logs")
-        assert (why["node"], any("all_reduce" in line for line in why["log_tail"])) == ("node2", True)
+        assert (why["node"], any("all_reduce" in line for line in why["log_tail"])) == ("node1", True)
+        assert re.search("in a later attempt, .*node2: nothing has moved", why["summary"])
         (saved,) = (net.folder / "logs").rglob("stacks.log")
         assert saved.read_text().count("nothing has moved") == 2
 
