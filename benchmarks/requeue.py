@@ -53,15 +53,12 @@ def head_dies_in_the_notice(net) -> dict:
     job = LongJob(net, "-N3")
     job.hold_its_save()
     job.says("began 0")
-    job.give_notice()
+    job.set_limit(1)
     job.says("saving")
     net[0].power_off()
     began = time.monotonic()
     until(lambda: job.shown("Restarts") == "1", timeout=120, every=0.5)
-    return {
-        "seconds until requeued": round(time.monotonic() - began),
-        "last line": job.read().splitlines()[-1],
-    }
+    return {"seconds until requeued": round(time.monotonic() - began)}
 
 
 CASES = {

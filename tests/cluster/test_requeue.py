@@ -174,12 +174,12 @@ def test_a_job_that_never_progresses_gets_two_allocations(slurm):
     assert (job.ended(), "no progress in two allocations" in job.read()) == (69, True)
 
 
-def test_a_failed_node_is_kept_clear_of(slurm):
+def test_a_job_whose_node_fails_goes_on_without_it(slurm):
     """This one comes last, since its host stays off."""
     job = LongJob(slurm, "-N2", command="bash job.sh 1")
     job.says("began 0")
     lost = slurm.login.sh(f"scontrol show hostnames {job.shown('NodeList')}").split()[1]
     slurm[int(lost.removeprefix("node"))].power_off()
-    until(lambda: job.shown("ExcNodeList") == lost, timeout=150, every=0.5)
     job.release()
     assert (job.ended(), "finished" in job.read(), job.shown("Restarts")) == (0, True, "1")
+    assert f"{lost}: the host stopped answering; too few nodes are left" in job.read()
