@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from raybootd.agent import encryption, identity
-from raybootd.agent.context import Context, Handlers
+from raybootd.agent.context import HOOK_WORK, Context, Handlers
 from raybootd.agent.saved import Inheritance
 from raybootd.core.protocol.effects import Record, ReplaceAgent, Say
 from raybootd.core.protocol.events import AddressChosen, CannotGoOn, Noticed, RankConfirmed, Waiting
@@ -24,6 +24,7 @@ FOLDER_PERIOD = 5.0
 # In those periods.
 ALIVE_EVERY = 2
 TOUCH_EVERY = 720
+HOOK_WAIT = 2.0
 
 
 class Startup:
@@ -31,7 +32,7 @@ class Startup:
         self._context, self._inherited, self._server = context, inherited, server
         self._plan, self._me = context.plan, context.me
         self._cut_short_at: float | None = None
-        self.handlers: Handlers = {ReplaceAgent: lambda effect: self._start_over()}
+        self.handlers: Handlers = {ReplaceAgent: self._replace_agent}
 
     async def or_give_up(self, work: Awaitable[None]) -> CannotGoOn | None:
         try:
@@ -104,6 +105,11 @@ class Startup:
             context.journal.say("the running cluster was started without TLS, so this node does without too")
             await self._start_over(plan=plan.unencrypted(), early_port=0)
             await asyncio.Future()
+
+    async def _replace_agent(self, effect: ReplaceAgent) -> None:
+        """--on-event has just been given the command that has led here."""
+        await self._context.until(lambda _: not self._context.is_running(HOOK_WORK), HOOK_WAIT)
+        await self._start_over()
 
     async def _start_over(self, **changes: object) -> None:
         await self._context.journal.flush()
