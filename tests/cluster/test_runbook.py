@@ -207,7 +207,7 @@ def test_change_the_secret_while_a_host_is_off(net):
     stopped = json.loads(net[3].raybootd("doctor", "--json", check=False).stdout)["findings"]
     texts = {(finding["check"], finding["node"]): finding["text"] for finding in stopped}
     assert texts["state folder", "node3"].startswith("/var/lib/raybootd has")
-    assert (texts["node", "node3"], ("cluster", "node2") in texts) == (
+    assert (texts["node", "node3"], ("cluster", "node1") in texts) == (
         "raybootd does not run on this host",
         True,
     )

@@ -89,8 +89,8 @@ GUARDS = [
         "an unknown outcome is never 0",
         6,
         "core/member/link.py",
-        "End(Outcome(UNAVAILABLE, text, self._head_gone))",
-        "End(Outcome(0, text))",
+        "Settle(Outcome(UNAVAILABLE, text, self._head_gone),",
+        "Settle(Outcome(0, text),",
     ),
     Guard(
         "ready means alive in Ray's table",
@@ -201,8 +201,8 @@ GUARDS = [
         "a handover that would end work is refused",
         15,
         "core/cluster/orders.py",
-        "if not order.force:",
-        "if False:",
+        "self._refuse_to_end_work()",
+        "pass",
     ),
     Guard(
         "a finding that lasts lets the work finish",
