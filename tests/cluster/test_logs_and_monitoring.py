@@ -77,9 +77,12 @@ def test_a_job_that_prints_much_and_its_report_stay_whole_on_tmpfs_and_a_full_di
     here = host.sh("realpath /tmp/small/*/*/session_latest/logs").strip()
     (copy,) = net.folder.glob("logs/default/node0/session_*")
 
-    host.sh(f"cd {here}; head -c 80M /dev/zero >gcs_server.9.out; touch -d yesterday gcs_server.9.out")
+    # The file comes whole, since the agent looks while it is being written too.
+    host.sh(
+        f"cd /tmp/small; head -c 80M /dev/zero >new; touch -d yesterday new; mv new {here}/gcs_server.9.out"
+    )
     agent.says("is nearly full, so the oldest of Ray's own logs were dropped")
-    assert host.sh(f"test -e {here}/gcs_server.9.out || echo gone") == "gone\n"
+    until(lambda: "gcs_server.9.out" not in host.sh(f"ls {here}"))
 
     for text in (submitted, host.raybootd("exec", "--", "ray", "job", "logs", "much").stdout):
         assert re.findall(r"^line (\d+) x{9988}$", text, re.MULTILINE) == [f"{n:05}" for n in range(14_000)]

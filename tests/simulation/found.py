@@ -203,6 +203,10 @@ STORIES = {
         ],
         boots=(0.21, 0.32, 0.08, 0.44, 0.11, 0.18, 0.1, 0.27),
     ),
+    "a frozen agent obeys a stop after the head that took it has gone": Story(
+        Shape(nodes=4, store=True),
+        [(4.0, "cut_links", 0, 3.0, [1, 2]), (5.0, "freeze_agent", 3, 8.0), (5.0, "stop", 0, 0.5)],
+    ),
     "the head reloads while a starting node is frozen and spares wait": Story(
         Shape(nodes=6, voters=5, maximum=3),
         [(1.7, "isolate", 0, 0.5), (1.9, "freeze_agent", 1, 8.0), (1.91, "reload", 0, 0)],

@@ -247,11 +247,15 @@ class Invariants:
         return [one for promise in promises for one in self.excuses.grant(promise, [host], why, lasts)]
 
     def stop_asked(self, hosts, keeper):
-        """A stop lasts until the node that took it has gone, and each that has heard of it."""
+        """A stop lasts until the node that took it has gone, and each that has heard of it.
+
+        A frozen agent reads what was sent to it once it runs again.
+        """
         for host in hosts:
 
             def lasts(host=host):
-                return keeper.alive or (host.keeper and host.keeper.is_stopping)
+                frozen = host.agent and host.agent.backlog is not None
+                return keeper.alive or frozen or (host.keeper and host.keeper.is_stopping)
 
             for promise in (2, 6, 14):
                 self.excuses.grant(promise, [host], "a stop was asked for", lasts)
