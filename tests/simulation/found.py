@@ -207,6 +207,10 @@ STORIES = {
         Shape(nodes=4, store=True),
         [(4.0, "cut_links", 0, 3.0, [1, 2]), (5.0, "freeze_agent", 3, 8.0), (5.0, "stop", 0, 0.5)],
     ),
+    "a host is lost before the record has seen the job": Story(
+        Shape(mode="run", nodes=4, voters=1, minimum=4, store=True, retries=2),
+        [(4.0, "kill_raylet", 0, 3.0), (5.01, "split", 0, 3.0, {0, 1, 3}), (5.02, "kill_raylet", 0, 0.5)],
+    ),
     "the head reloads while a starting node is frozen and spares wait": Story(
         Shape(nodes=6, voters=5, maximum=3),
         [(1.7, "isolate", 0, 0.5), (1.9, "freeze_agent", 1, 8.0), (1.91, "reload", 0, 0)],

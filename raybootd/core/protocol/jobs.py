@@ -95,6 +95,8 @@ class Job(Struct, frozen=True):
     # Its last step, from the best source that it has had.
     moved_at: float | None = None
     source: StepSource | None = None
+    # From its start to the first look that showed it, it may have used any node.
+    unseen: tuple[float, float] = (0.0, 0.0)
 
     @property
     def id(self) -> str:

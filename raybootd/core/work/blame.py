@@ -28,10 +28,9 @@ def cause(turn: Turn, jobs: list[Job], moved_at: float | None, looked: bool) -> 
             return True
         outlived = moved_at is not None and moved_at > one.noticed + IN_FLIGHT
         is_recent = turn.now < one.noticed + CONSEQUENCE_WINDOW
+        unknown = not looked or any(job.unseen[0] < one.noticed <= job.unseen[1] for job in jobs)
         return (
-            is_recent
-            and not outlived
-            and (one.fault.node in used or one.fault.blame == "command" or not looked)
+            is_recent and not outlived and (one.fault.node in used or one.fault.blame == "command" or unknown)
         )
 
     linked = [

@@ -1,6 +1,8 @@
 """Saying which work was lost, and why, as a `lost` event and in `raybootd_work_lost_total`."""
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from raybootd.core.protocol.asks import FormerWork, JournalFault, WorkEnded
 from raybootd.core.protocol.effects import Say
@@ -15,6 +17,13 @@ CAUSE_WAIT = 15.0
 # The first members keep a note of this many jobs, so that the next head can say what went with this one.
 MOST_NOTES = 20
 JUST_NOW = 1.0
+
+
+class _Gone(NamedTuple):
+    # Each job, with when it was last seen there.
+    jobs: list[tuple[Job, float]]
+    since: float
+    joined: float = -math.inf
 
 
 def _pieces(job: Job, node: str | None = None) -> int:
@@ -40,9 +49,11 @@ class Losses:
         self._jobs: tuple[Job, ...] = ()
         self._raylets: dict[str, str] = {}
         self._session = ""
+        # When each node's raylet was first seen. No earlier fault has ended it.
+        self._joined: dict[str, float] = {}
         self._leaving_since: dict[str, float] = {}
         # Work that has gone with a node, or with the session under the name "", and since when it waits for a cause.
-        self._gone: dict[str, tuple[list[tuple[Job, float]], float]] = {}
+        self._gone: dict[str, _Gone] = {}
         # A look may show a driver or an actor gone before its node is. These have left a node, each with when.
         self._lately: list[tuple[str, Job, float]] = []
         self._without_drivers = frozenset[str]()
@@ -71,11 +82,14 @@ class Losses:
                 others = [job for job in work if turn.config.mode == "serve" or job.seen.by_exec]
                 self.work_ended(WorkEnded(tuple(others), "stop", "the cluster was stopped"))
             elif work and not makes_way:
-                self._gone = {"": ([(job, turn.now) for job in work], turn.now)}
+                self._gone = {"": _Gone([(job, turn.now) for job in work], turn.now)}
         elif raylets != self._raylets:
             for name, node_id in self._raylets.items():
                 if raylets.get(name) != node_id:
                     self._node_gone(name, [(job, turn.now) for job in work if job.is_on(name)])
+        if raylets != self._raylets:
+            new = {name: turn.now for name, node_id in raylets.items() if self._raylets.get(name) != node_id}
+            self._joined = {name: at for name, at in (self._joined | new).items() if name in raylets}
         leaving = (name for name, node in seen.cluster.in_ray.items() if node.leaving)
         self._leaving_since = {name: self._leaving_since.get(name, turn.now) for name in leaving}
         self._session, self._raylets = session, raylets
@@ -111,7 +125,7 @@ class Losses:
         self._lately = [one for one in self._lately if one[0] != name]
         if name not in self._leaving_since:
             if hit or lately:
-                self._gone[name] = hit + lately, turn.now
+                self._gone[name] = _Gone(hit + lately, turn.now, self._joined[name])
             return
         jobs = [job for job, at in hit + lately if at > turn.now - JUST_NOW]
         # One that goes early has had its tasks and actors end, perhaps since the last look. Its drivers may not have.
@@ -125,8 +139,8 @@ class Losses:
     def _name_causes(self) -> None:
         """A node that has drained goes with no fault, and only once its work has ended."""
         turn = self._turn
-        for node, (seen_until, since) in list(self._gone.items()):
-            cause = self._cause(node or turn.name, since) or self._fatal_finding(node, since)
+        for node, (seen_until, since, joined) in list(self._gone.items()):
+            cause = self._cause(node or turn.name, since, joined) or self._fatal_finding(node, since)
             if cause and (jobs := [job for job, at in seen_until if at >= cause.began]):
                 what = in_words((_part(job, node) for job in jobs) if node else jobs)
                 text = f"{what}{'' if node else ' ended'}: {cause.fault.text}"
@@ -136,8 +150,9 @@ class Losses:
             if cause or turn.waited_until(since + CAUSE_WAIT):
                 del self._gone[node]
 
-    def _cause(self, node: str, since: float) -> Incident | None:
-        recent = (one for one in self._turn.seen.blame.recent if one.noticed >= since - CAUSE_WAIT)
+    def _cause(self, node: str, since: float, joined: float = -math.inf) -> Incident | None:
+        earliest = max(since - CAUSE_WAIT, joined + 1e-6)
+        recent = (one for one in self._turn.seen.blame.recent if one.noticed >= earliest)
         return next((one for one in recent if one.fault.node == node and one.fault.blame == "cluster"), None)
 
     def _fatal_finding(self, name: str, since: float) -> Incident | None:

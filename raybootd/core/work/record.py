@@ -85,7 +85,9 @@ class Record:
         return self._view != before or self._wanted is not None or asked.depth != "usual"
 
     def _entry(self, seen: ObservedJob) -> Job:
-        before = self._jobs.get(seen.id) or Job(seen, "", {}, frozenset())
+        before = self._jobs.get(seen.id) or Job(
+            seen, "", {}, frozenset(), unseen=(self._by_own_clock(seen.started), self._turn.now)
+        )
         driver = self._names.get(seen.node_id, "")
         holds = {self._names[id]: holding for id, holding in seen.holds.items() if id in self._names}
         failed_on = [self._names.get(one.node_id) for one in (seen.failure, seen.last_failure) if one]
@@ -94,7 +96,7 @@ class Record:
         has_stepped = seen.stepped != before.seen.stepped or moved_at is None
         if seen.stepped and has_stepped and _SOURCES.index(seen.step_source) >= _SOURCES.index(source):
             moved_at, source = self._by_own_clock(seen.stepped, since=moved_at), seen.step_source
-        return Job(seen, driver, holds, has_used, moved_at, source)
+        return Job(seen, driver, holds, has_used, moved_at, source, before.unseen)
 
     def _by_own_clock(self, wall: float, since: float | None = None) -> float:
         """Another host's clock has given that time. However wrong it is, the step lies between the last and now."""
