@@ -158,8 +158,9 @@ def test_a_library_that_differs_on_one_host_is_shown(net):
     folders = [net.folder / f"shared/site/node{n}/scipy-1.{n // 2}.dist-info" for n in range(3)]
     for folder in folders:
         folder.mkdir()
-    until(lambda: [node["differs"] for node in net[1].status()["nodes"]] == [[], [], ["scipy"]])
-    assert "it has scipy 1.1, but node0 has 1.0" in net[1].raybootd("status").stdout
+    # Each host finds its own in its own time.
+    until(lambda: "it has scipy 1.1, but node0 has 1.0" in net[1].raybootd("status").stdout)
+    assert [node["differs"] for node in net[1].status()["nodes"]] == [[], [], ["scipy"]]
     for folder in folders:
         folder.rmdir()
 
