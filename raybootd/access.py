@@ -97,11 +97,15 @@ class Cluster(NamedTuple):
 
     def driver_env(self) -> dict[str, str]:
         """This process's environment, made fit for a driver on the cluster."""
+        from raybootd.host.devices import unusable_interfaces
         from raybootd.rayctl.environment import inherited
         from raybootd.rayctl.node_variables import marked
 
         base = inherited(os.environ)
-        own_choice = {name: base[name] for name in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP") if name in base}
+        # A shell's own choice stands where it can work. On a host of the cluster, vLLM needs Ray's address.
+        names = {"GLOO_SOCKET_IFNAME"} - unusable_interfaces(base).keys()
+        names |= set() if self.folders else {"VLLM_HOST_IP"}
+        own_choice = {name: base[name] for name in names if name in base}
         return marked(base | self.variables() | own_choice)
 
 

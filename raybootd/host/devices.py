@@ -97,7 +97,7 @@ def _in_force(environ: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
-def _unusable_interfaces(environ: Mapping[str, str]) -> dict[str, str]:
+def unusable_interfaces(environ: Mapping[str, str]) -> dict[str, str]:
     values, interfaces = _in_force(environ), _interfaces()
     return {
         name: values[name]
@@ -108,7 +108,7 @@ def _unusable_interfaces(environ: Mapping[str, str]) -> dict[str, str]:
 
 def put_right(address: str, interface: str | None) -> dict[str, str]:
     """Values in place of those that cannot work here. Ray's own interface is the one that the peers are known to reach."""
-    values = dict.fromkeys(_unusable_interfaces(os.environ), interface) if interface else {}
+    values = dict.fromkeys(unusable_interfaces(os.environ), interface) if interface else {}
     for name in values:
         # As a prefix, `eth1` would select `eth10` too.
         values[name] = f"={interface}" if _OF_INTERFACES[name] is _as_nccl else interface or ""
@@ -128,7 +128,7 @@ def _selections(environ: Mapping[str, str]) -> dict[str, tuple[str, Devices, lis
 def findings(environ: Mapping[str, str]) -> list[Finding]:
     """A warning for what is put right, or does no harm. Which RDMA ports reach the peers cannot be guessed."""
     found = []
-    for name, value in _unusable_interfaces(environ).items():
+    for name, value in unusable_interfaces(environ).items():
         text = f"{name}={value} does not fit this host, which has {', '.join(_interfaces())}"
         remedy = "the job gets the interface of Ray's address instead"
         found.append(Finding(CHECK, "warning", text, remedy))

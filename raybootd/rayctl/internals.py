@@ -226,6 +226,9 @@ TRAIN_NOTICE = Feature(
     _in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
     since=(2, 61),
 )
+COROUTINES = Feature(
+    "`stacks` shows no coroutines", (work.NEW_EVENT_LOOP,), _in("_raylet.so", "AsyncIO Thread")
+)
 LOG_FILES = Feature(
     "Ray's own logs may be taken for a user's, and never be dropped from a full disk",
     texts=_in("_private/ray_constants.py", ":job_id:", ":task_name:", ":actor_name:"),
@@ -262,6 +265,7 @@ FEATURES = (
     LOST_HOSTS,
     OFF_THE_HEAD,
     TRAIN_NOTICE,
+    COROUTINES,
 )
 
 # Options that `ray start --help` hides. One that this Ray lacks is left out, and Ray then chooses by itself.

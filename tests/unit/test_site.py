@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from raybootd.access import Cluster
 from raybootd.host import devices, ports
 from raybootd.launchers import make_plan, slurm
 from raybootd.rayctl.surprises import surprises
@@ -113,6 +114,15 @@ def test_an_interface_that_a_host_lacks_gives_way_to_rays(host, monkeypatch, nam
     monkeypatch.setattr(os, "environ", {name: value})
     assert devices.put_right("10.0.0.1", "ens5").get(name) == right
     assert len(devices.findings(os.environ)) == bool(right)
+
+
+@pytest.mark.parametrize(("interface", "in_force"), [("bond0", "rays"), ("ens5", "ens5")])
+def test_a_driver_keeps_only_those_of_its_shells_values_that_can_work(host, monkeypatch, interface, in_force):
+    rays = {"GLOO_SOCKET_IFNAME": "rays", "VLLM_HOST_IP": "10.0.0.1"}
+    monkeypatch.setattr(Cluster, "variables", lambda self: rays)
+    monkeypatch.setattr(os, "environ", {"GLOO_SOCKET_IFNAME": interface, "VLLM_HOST_IP": "10.0.0.9"})
+    env = Cluster("default", None, [], [host]).driver_env()
+    assert (env["GLOO_SOCKET_IFNAME"], env["VLLM_HOST_IP"]) == (in_force, "10.0.0.1")
 
 
 def test_nccls_own_file_counts_and_the_environment_beats_it(host):

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from raybootd.rayctl.work import patches
+from raybootd.rayctl.work.names import NEW_EVENT_LOOP
 
 VARIABLES = {"RAYBOOTD_SHOWS_COROUTINES": "1"}
-NEW_EVENT_LOOP = "ray._private.async_compat:get_new_event_loop"
 MOST = 200
 
 _loops: list[Any] = []

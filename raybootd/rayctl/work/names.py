@@ -96,6 +96,7 @@ POLLED_METHODS = ("__ray_ready__", "__ray_terminate__", "ping", "check_health")
 JOB_CONFIG = "ray.job_config:JobConfig.__init__"
 SUBMIT_JOB = "ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job"
 CONNECT = "ray._private.worker:connect"
+NEW_EVENT_LOOP = "ray._private.async_compat:get_new_event_loop"
 PLACE_SUPERVISOR = "ray.dashboard.modules.job.job_manager:JobManager._get_label_selector"
 CREATE_ACTOR = "ray.actor:ActorClass._remote"
 # And those that are only called.
