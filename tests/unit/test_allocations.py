@@ -44,6 +44,12 @@ def test_notice_comes_in_time_and_the_job_is_requeued_once(reaction):
     assert NOTICE < world.slurm.requeued_after < LIMIT - 3
 
 
+def test_the_heads_going_is_no_fault_to_those_that_wait_their_turn_to_requeue():
+    world, _ = running()
+    last_line(world, 75)
+    assert "(fault)" not in world.story()
+
+
 def test_a_limit_that_is_raised_at_the_last_moment_is_followed():
     world, _ = running()
     world.pass_until(NOTICE - 2)

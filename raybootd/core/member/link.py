@@ -339,7 +339,9 @@ class Link:
             return False
         self._probing = False
         self._head_gone = fault = turn.stamped(self._watch.fault(head.name))
-        turn.ask(JournalFault(Say(str(fault), "error", "fault", shown=False, fault=fault)))
+        # A head that has told the outcome is meant to go, while this node may wait for its turn to requeue.
+        if not turn.seen.shutdown.outcome:
+            turn.ask(JournalFault(Say(str(fault), "error", "fault", shown=False, fault=fault)))
         return True
 
     def witnesses_answered(self, answered: WitnessesAnswered) -> None:
