@@ -199,7 +199,8 @@ def test_patch_the_hosts_and_the_head_last(net):
         request.unlink()
     roll.says("rolled node[2-3]")
     assert patched == ["node3", "node2"]
-    assert states(net) == {"node0": "drained", "node1": "ready", "node2": "ready", "node3": "ready"}
+    # The new head counts as ready once its dashboard has started.
+    until(lambda: states(net) == {"node0": "drained", "node1": "ready", "node2": "ready", "node3": "ready"})
     kept_answering(net)
 
 
