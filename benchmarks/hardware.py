@@ -1,4 +1,4 @@
-"""From a hardware fault to the node marked out, and what the checks cost: `python -m benchmarks.hardware [ROUNDS]`.
+"""What faults, harmless events and the checks themselves cost: `python -m benchmarks.hardware [ROUNDS]`.
 
 NVML and sysfs are stand-ins, so this measures raybootd and Ray, and not a driver.
 """
@@ -10,7 +10,7 @@ import time
 from benchmarks.at_rest import COST
 from benchmarks.report import save, spread
 from tests.hardware import FakeGpus, FakePort
-from tests.hosts import NO_DASHBOARD, Net, until
+from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, Net, until
 
 # Each attempt writes when it began. The first fails when node1's raylet goes.
 JOB = """
@@ -81,12 +81,61 @@ def running_again() -> float:
         return float(runs[0].out.rpartition("began ")[2].split()[0]) - began
 
 
+def harmless() -> dict[str, dict]:
+    """Under a job with an actor on node1: what each event costs it, and how soon after its end all hosts are in."""
+    with Net(3) as net:
+        gpus, port = FakeGpus(net.folder, count=2), FakePort(net.folder / "class")
+        net[1].run("mount", "--bind", net.folder / "class", "/sys/class")
+        check = f"site=cd {net.folder}; ! rm once-$(hostname) && test ! -e all -a ! -e bad-$(hostname)"
+        for host in net:
+            line = ("--nodes", "2:3", "--check", check, *NO_DASHBOARD)
+            net.everywhere("serve", *line, hosts=[host], env=gpus.env if host is net[1] else {})
+        net.until_ready()
+        job = net[0].start(RAYBOOTD, "exec", "--", "python", JOBS / "witness.py", net.folder / "ticks")
+        until((net.folder / "ticks").exists)
+
+        def file(name: str) -> tuple:
+            return (net.folder / name).touch, lambda: (net.folder / name).unlink(missing_ok=True)
+
+        def told(kind: str) -> int:
+            lines = net[0].raybootd("events", "--json").stdout.splitlines()
+            return sum(json.loads(line)["kind"] == kind for line in lines)
+
+        def all_are_in() -> bool:
+            return [node["state"] for node in net[0].status()["nodes"]] == ["ready"] * 3
+
+        events = {
+            "a check fails once": (*file("once-node1"), 15),
+            "a check fails on every host for 12 s": (*file("all"), 12),
+            "a check fails on every host for 50 s": (*file("all"), 50),
+            "a port is down for 10 s": (lambda: port.set(active=False), lambda: port.set(active=True), 10),
+            "a program's own Xid": (lambda: gpus.xid(1, 31), lambda: None, 5),
+            "a check fails for 50 s on the job's host": (*file("bad-node1"), 50),
+            "a check fails for 50 s on an idle host": (*file("bad-node2"), 50),
+        }
+        figures = {}
+        for name, (strike, cure, lasts) in events.items():
+            before = {kind: told(kind) for kind in ("lost", "quarantine")}
+            strike()
+            time.sleep(lasts)
+            cure()
+            cured = time.monotonic()
+            until(all_are_in, every=1)
+            back = round(time.monotonic() - cured)
+            time.sleep(12)  # each check has run again
+            figures[name] = {f"{kind} events": told(kind) - count for kind, count in before.items()}
+            figures[name] |= {"the job goes on": job.running, "seconds until all are in": back}
+            print(name, figures[name], file=sys.stderr, flush=True)
+    return figures
+
+
 def main(rounds: int = 7) -> None:
     seconds, cost = marked_out(rounds)
     figures = {
         "seconds to quarantined": {name: spread(values) for name, values in seconds.items()},
         "seconds from an Xid to the command running again": spread([running_again() for _ in range(rounds)]),
         "the process that watches 8 GPUs": {name: round(value, 2) for name, value in cost.items()},
+        "harmless events": harmless(),
     }
     save("hardware", figures)
 
