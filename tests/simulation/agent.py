@@ -367,7 +367,10 @@ class Agent:
     def read_work(self, effect):
         def read():
             if gcs := self._gcs():
-                jobs = tuple(job.as_observed(gcs) for job in self.world.jobs if job.session is gcs.known)
+                known = [job for job in self.world.jobs if job.session is gcs.known]
+                for job in known:
+                    job.seen_by |= {self} if job.runs else set()
+                jobs = tuple(job.as_observed(gcs) for job in known)
                 self.later(0.002, events.WorkRead(effect, jobs))
             else:
                 self.later(1.0, events.WorkRead(effect, error="UNAVAILABLE"))

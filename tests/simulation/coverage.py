@@ -17,7 +17,7 @@ AT_STAKE = {
     15: "a host has a driver",
     16: "a host is quarantined",
     17: "a host has the driver of a run",
-    18: "a host has a user's driver",
+    18: "a host has a user's driver that a head has seen",
     19: "a host has the driver of a run",
 }
 

@@ -19,6 +19,12 @@ STORIES = {
         Shape(mode="run", retries=1, command_kind="waits"), [(4.0, "kill_raylet", 1, 0.5)]
     ),
     "lost work is said": Story(Shape(), [(4.0, "start_job", 1, 30.0), (10.0, "kill_raylet", 2, 12.0)]),
+    "work that goes with the head's Ray is said, though news of the cause comes later": Story(
+        Shape(), [(4.0, "start_job", 1, 30.0), (10.0, "kill_gcs", 0, 0.5)]
+    ),
+    "a driver that went with the head's raylet is lost, though a look first showed it as ended": Story(
+        Shape(), [(4.0, "start_job", 0, 30.0), (10.0, "kill_raylet", 0, 8.0), (10.01, "freeze_agent", 0, 3.0)]
+    ),
     "no answer from GCS is not no jobs": Story(
         Shape(mode="run", command_kind="leaves"), [(2.0, "run_out_of_descriptors", 0, 3.0)]
     ),

@@ -5,6 +5,7 @@ An act that costs something needs a cause that really was there, and `excuses` h
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 
 from raybootd.core.hostlist import expand
@@ -30,9 +31,11 @@ HARMLESS = (
     "a restart was asked for",
     "its hardware is bad",
 )
-# Until then the head may not have seen a job.
-KNOWN_AFTER = 2.5
-LOSS_SAID_WITHIN = 8.0
+LOSS_SAID_WITHIN = 16.0
+
+
+def _names(job, text):
+    return re.search(rf"\b{job.id}\b", text) is not None
 
 
 class Violation(AssertionError):
@@ -46,7 +49,7 @@ class Invariants:
         self.world, self.excuses, self.evidence = world, world.excuses, world.evidence
         self.coverage = Coverage()
         self.commands, self._unreached = [], Counter()
-        self.heads_by_epoch, self.repairs = {}, []
+        self.heads_by_epoch, self.repairs, self._losses = {}, [], []
         # The voters that have stored each epoch; when each host last was head, and of which epoch; each run's code.
         self._stored, self._was_head, self._told = defaultdict(set), {}, {}
         # The excuses that an order has brought, until it is answered; and since when each host has been wrongly ready.
@@ -73,12 +76,14 @@ class Invariants:
                     excused[3, host] = "a majority has lost the head"
             if host in working:
                 promises.append(14)
-            if any(job.runs and job.driver.host is host for job in world.jobs):
-                promises += (15, 17, 19) if world.shape.mode == "run" else (15, 18)
+            if jobs := [job for job in world.jobs if job.runs and job.driver.host is host]:
+                promises += (15, 17, 19) if world.shape.mode == "run" else (15,)
                 if self.excuses.cover(14, host) and excused.get((14, host)) not in HARMLESS:
                     excused[15, host] = excused.get((14, host))
-                if world.faults_so_far(since=world.now - 25):
-                    excused[18, host] = "other faults overlap"
+                if known := [job for job in jobs if job.seen_by and not job.command]:
+                    promises.append(18)
+                    if not all(self._witnesses(job)[0] for job in known):
+                        excused[18, host] = "the agent that saw it is head no longer"
             if host.quarantine:
                 promises.append(16)
             if self._check_readiness(host):
@@ -327,28 +332,35 @@ class Invariants:
                 if job.is_on(raylet) and job.began < since and not (job.stood_since or job.doomed):
                     raise Violation(15, f"{job.id} on {raylet.host.name} could have gone on: {why}")
 
+    def _witnesses(self, job):
+        """Who could say that the job was lost: the head's agent that has seen it, and keepers that hold a note of it."""
+        heads = [host.agent for host in self.world.heads() if host.agent in job.seen_by]
+        places = {host.keeper: host.keeper.memory.get("place") or {} for host in self.world.hosts if host.keeper}
+        notes = [
+            keeper
+            for keeper, place in places.items()
+            if any(_names(job, note["job"]) for note in place.get("notes", ()))
+        ]
+        return heads, notes
+
     def job_hit(self, job, raylet):
-        """A head that knows the job, and lives on in peace, must say so. The job's own end may come first."""
-        world, heads = self.world, self.world.heads()
-        if len(heads) != 1 or raylet.host is heads[0] or job.command or world.now < job.began + KNOWN_AFTER:
-            return
-        (head,), agent, hit_at, faults = heads, heads[0].agent, world.now, world.faults_so_far()
+        if not job.command:
+            self._losses.append((job, raylet.host, raylet.host.up, *self._witnesses(job)))
 
-        def check():
-            undisturbed = head.agent is agent and head.is_head and world.faults_so_far() == faults
-            said = any(
-                at >= hit_at - 3 * world.config.silence_timeout and one.kind == "lost"
-                for at, _, one in world.history
-            )
-            if undisturbed and not said and job.began < hit_at - KNOWN_AFTER:
-                raise Violation(
-                    18, f"{job.id} has lost what it had on {raylet.host.name}, and no event says so"
-                )
+    def check_losses(self):
+        """Once all has settled. A head's agent must have lived on, or a keeper with notes outlived that head's host."""
+        world = self.world
+        for job, host, was_up, heads, notes in self._losses:
 
-        # The last fault is the one that has hit it, and any other lies well before.
-        is_alone = world.faults_so_far(since=hit_at - 25) == world.faults_so_far(since=hit_at - 0.001) == 1
-        if is_alone and job.driver.joined.host is head:
-            world.after(LOSS_SAID_WITHIN, check)
+            def is_said():
+                return any(one.kind == "lost" and _names(job, one.message) for _, _, one in world.history)
+
+            went_with_head = not was_up and any(agent.host is host for agent in heads)
+            if any(agent is agent.host.agent and agent.host.is_head for agent in heads) or (
+                went_with_head and any(other.keeper in notes for other in world.hosts)
+            ):
+                if not world.until(is_said, LOSS_SAID_WITHIN):
+                    raise Violation(18, f"{job.id} has lost what it had on {host.name}, and no event says so")
 
     def repair_began(self, host):
         self.repairs.append((self.world.now, host.rank))

@@ -16,6 +16,8 @@ class Job:
         self.state, self.code, self.signalled = "running", None, False
         # A fatal finding has hit it, though its raylets live.
         self.doomed = self.went_unheard = False
+        # The agents that have read it from GCS while it ran.
+        self.seen_by = set()
         self.world.jobs.append(self)
         self.world.tell(driver.host.name, f"JOB {self.id} starts")
         self.world.after(seconds, self.end, "failed" if code else "succeeded", code)

@@ -129,6 +129,7 @@ def _play(world, boots, steps):
             over = max(over, at + seconds)
         world.pass_until(over)
         settle(world, faults.extra_time)
+        world.invariants.check_losses()
     except Exception as error:  # noqa: BLE001  a crash of the core is a finding like any other
         return error
     return None

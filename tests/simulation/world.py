@@ -81,7 +81,7 @@ class World:
         self.now = START
         self._agenda, self._order = [], itertools.count()
         self.lines, self.history, self.verdicts = [], [], []
-        self.jobs, self._fault_times = [], []
+        self.jobs = []
         self.excuses, self.evidence = Excuses(self), Evidence(self)
         self.network, self.ray, self.invariants = Network(self), RayWorld(self), Invariants(self)
         # By name, the answer of each node whose processes do not move; None for no answer.
@@ -113,11 +113,6 @@ class World:
 
     def tell(self, who, text):
         self.lines.append((self.now, who, text))
-        if who == "FAULT":
-            self._fault_times.append(self.now)
-
-    def faults_so_far(self, since=0.0):
-        return sum(at >= since for at in self._fault_times)
 
     def story(self):
         return "\n".join(

@@ -17,10 +17,13 @@ CAUSE_WAIT = 15.0
 # The first members keep a note of this many jobs, so that the next head can say what went with this one.
 MOST_NOTES = 20
 JUST_NOW = 1.0
+TO_THE_END = math.inf
+# A fault is dated from when its report has reached the head.
+ON_THE_WIRE = 0.05
 
 
 class _Gone(NamedTuple):
-    # Each job, with when it was last seen there.
+    # Each job, with when it was last seen there. News of the cause may come after the node has gone.
     jobs: list[tuple[Job, float]]
     since: float
     joined: float = -math.inf
@@ -81,12 +84,15 @@ class Losses:
                 # Under `run` the last look may be older than the command's own end.
                 others = [job for job in work if turn.config.mode == "serve" or job.seen.by_exec]
                 self.work_ended(WorkEnded(tuple(others), "stop", "the cluster was stopped"))
-            elif work and not makes_way:
-                self._gone = {"": _Gone([(job, turn.now) for job in work], turn.now)}
+            elif not makes_way:
+                lately = {job.id: (job, at) for node, job, at in self._lately if node == turn.name}
+                if hit := lately | {job.id: (job, TO_THE_END) for job in work}:
+                    self._gone = {"": _Gone(list(hit.values()), turn.now)}
+            self._lately = []
         elif raylets != self._raylets:
             for name, node_id in self._raylets.items():
                 if raylets.get(name) != node_id:
-                    self._node_gone(name, [(job, turn.now) for job in work if job.is_on(name)])
+                    self._node_gone(name, [(job, TO_THE_END) for job in work if job.is_on(name)])
         if raylets != self._raylets:
             new = {name: turn.now for name, node_id in raylets.items() if self._raylets.get(name) != node_id}
             self._joined = {name: at for name, at in (self._joined | new).items() if name in raylets}
@@ -141,7 +147,7 @@ class Losses:
         turn = self._turn
         for node, (seen_until, since, joined) in list(self._gone.items()):
             cause = self._cause(node or turn.name, since, joined) or self._fatal_finding(node, since)
-            if cause and (jobs := [job for job, at in seen_until if at >= cause.began]):
+            if cause and (jobs := [job for job, at in seen_until if at >= cause.began - ON_THE_WIRE]):
                 what = in_words((_part(job, node) for job in jobs) if node else jobs)
                 text = f"{what}{'' if node else ' ended'}: {cause.fault.text}"
                 self._say(
