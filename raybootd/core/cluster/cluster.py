@@ -20,7 +20,7 @@ GATHERING = 10.0
 def _in_ray(member: Member) -> InRay:
     report = member.report
     alive, going = member.dead != report.node_id, member.is_set_aside or report.leaving
-    return InRay(report.node_id, (report.address, report.port), alive, going, report.leaving)
+    return InRay(report.node_id, (report.address, report.port), alive, going, report.leaving, report.grace)
 
 
 class Cluster:

@@ -64,6 +64,7 @@ def report(turn: Turn) -> Report:
         restarts=sum(n for key, n in seen.faults.restarts.items() if key.startswith("node|")),
         drain=bool(assignment and assignment.drain),
         leaving=shutdown.drains,
+        grace=config.grace if shutdown.drains else None,
         fault=unreported[0][0] if unreported else None,
         # The roll call is answered only with the last of the faults that it may have found.
         roll=seen.ray.roll if len(unreported) < 2 else 0,

@@ -221,6 +221,8 @@ class Report(Message, frozen=True):
     restarts: Count = 0
     drain: bool = False
     leaving: bool = False
+    # While it is leaving, the seconds that it gives its work.
+    grace: float | None = None
     fault: Fault | None = None
     # The last roll call that this node has answered.
     roll: Count = 0

@@ -54,7 +54,8 @@ class Losses:
         self._session = ""
         # When each node's raylet was first seen. No earlier fault has ended it.
         self._joined: dict[str, float] = {}
-        self._leaving_since: dict[str, float] = {}
+        # Since when each node is being stopped, and its grace.
+        self._leaving: dict[str, tuple[float, float]] = {}
         # Work that has gone with a node, or with the session under the name "", and since when it waits for a cause.
         self._gone: dict[str, _Gone] = {}
         # A look may show a driver or an actor gone before its node is. These have left a node, each with when.
@@ -96,13 +97,14 @@ class Losses:
         if raylets != self._raylets:
             new = {name: turn.now for name, node_id in raylets.items() if self._raylets.get(name) != node_id}
             self._joined = {name: at for name, at in (self._joined | new).items() if name in raylets}
-        leaving = (name for name, node in seen.cluster.in_ray.items() if node.leaving)
-        self._leaving_since = {name: self._leaving_since.get(name, turn.now) for name in leaving}
+        self._leaving = {
+            name: self._leaving.get(name, (turn.now, turn.config.grace if node.grace is None else node.grace))
+            for name, node in seen.cluster.in_ray.items()
+            if node.leaving
+        }
         self._session, self._raylets = session, raylets
         # After half of its grace a node drains whatever the head says, and that may be why its drivers are gone.
-        in_time = (
-            name for name, since in self._leaving_since.items() if turn.now < since + turn.config.grace / 2
-        )
+        in_time = (name for name, (since, grace) in self._leaving.items() if turn.now < since + grace / 2)
         self._without_drivers = seen.may_drain & self._without_drivers.union(in_time)
         if seen.work.jobs is not self._jobs and not (makes_way and not session):
             self._take(seen.work.jobs)
@@ -129,13 +131,14 @@ class Losses:
         turn = self._turn
         lately = [(job, at) for node, job, at in self._lately if node == name]
         self._lately = [one for one in self._lately if one[0] != name]
-        if name not in self._leaving_since:
+        if name not in self._leaving:
             if hit or lately:
                 self._gone[name] = _Gone(hit + lately, turn.now, self._joined[name])
             return
         jobs = [job for job, at in hit + lately if at > turn.now - JUST_NOW]
         # One that goes early has had its tasks and actors end, perhaps since the last look. Its drivers may not have.
-        if turn.now < self._leaving_since[name] + 0.9 * turn.config.grace:
+        since, grace = self._leaving[name]
+        if turn.now < since + 0.9 * grace:
             jobs = [j for j in jobs if j.seen.is_live and j.driver == name and not j.seen.submitted]
             jobs = [] if name in self._without_drivers else jobs
         if jobs and (turn.config.mode == "serve" or not turn.seen.cluster.outcome):
