@@ -170,7 +170,11 @@ class Invariants:
         has_sent_a_beat = self.world.now > head.agent.running_since + BEAT
         doubts = has_sent_a_beat and self.evidence.unconfirmed(head) > silence + BEAT
         if not doubts or (not self.world.shape.store and silence >= SELF_DOUBT * timeout):
-            self.excuses.grant(14, [host], "the head has found the host silent", lambda: not head.can_act)
+
+            def is_yet_to_be_carried_out():
+                return not head.can_act or any(gcs.frozen for gcs in self.world.ray.gcs.values() if gcs.host is head)
+
+            self.excuses.grant(14, [host], "the head has found the host silent", is_yet_to_be_carried_out)
 
     def head_probed(self, observer, head):
         if self.evidence.silence(observer, head) >= self.world.config.silence_timeout:
@@ -335,7 +339,9 @@ class Invariants:
     def _witnesses(self, job):
         """Who could say that the job was lost: the head's agent that has seen it, and keepers that hold a note of it."""
         heads = [host.agent for host in self.world.heads() if host.agent in job.seen_by]
-        places = {host.keeper: host.keeper.memory.get("place") or {} for host in self.world.hosts if host.keeper}
+        places = {
+            host.keeper: host.keeper.memory.get("place") or {} for host in self.world.hosts if host.keeper
+        }
         notes = [
             keeper
             for keeper, place in places.items()
@@ -348,19 +354,24 @@ class Invariants:
             self._losses.append((job, raylet.host, raylet.host.up, *self._witnesses(job)))
 
     def check_losses(self):
-        """Once all has settled. A head's agent must have lived on, or a keeper with notes outlived that head's host."""
+        """Once all has settled. A head's agent must have lived on, or a keeper with notes outlived that head's host.
+
+        A job that has succeeded before Ray knew of the fault has lost nothing.
+        """
         world = self.world
         for job, host, was_up, heads, notes in self._losses:
+            if job.succeeded_unaware:
+                continue
 
             def is_said():
                 return any(one.kind == "lost" and _names(job, one.message) for _, _, one in world.history)
 
             went_with_head = not was_up and any(agent.host is host for agent in heads)
-            if any(agent is agent.host.agent and agent.host.is_head for agent in heads) or (
+            can_tell = any(agent is agent.host.agent and agent.host.is_head for agent in heads) or (
                 went_with_head and any(other.keeper in notes for other in world.hosts)
-            ):
-                if not world.until(is_said, LOSS_SAID_WITHIN):
-                    raise Violation(18, f"{job.id} has lost what it had on {host.name}, and no event says so")
+            )
+            if can_tell and not world.until(is_said, LOSS_SAID_WITHIN):
+                raise Violation(18, f"{job.id} has lost what it had on {host.name}, and no event says so")
 
     def repair_began(self, host):
         self.repairs.append((self.world.now, host.rank))

@@ -15,7 +15,7 @@ class Job:
         self.began, self.stood_since = self.world.now, None
         self.state, self.code, self.signalled = "running", None, False
         # A fatal finding has hit it, though its raylets live.
-        self.doomed = self.went_unheard = False
+        self.doomed = self.went_unheard = self.succeeded_unaware = False
         # The agents that have read it from GCS while it ran.
         self.seen_by = set()
         self.world.jobs.append(self)
@@ -36,6 +36,8 @@ class Job:
     def end(self, state, code=None):
         if self.runs:
             self.state, self.code = state, code
+            known = self.driver.joined.table
+            self.succeeded_unaware = code == 0 and all(raylet.node_id in known for raylet in self.raylets)
             self.world.tell(self.driver.host.name, f"JOB {self.id} is over: {state}")
 
     def raylet_gone(self, raylet):
