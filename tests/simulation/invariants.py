@@ -172,7 +172,9 @@ class Invariants:
         if not doubts or (not self.world.shape.store and silence >= SELF_DOUBT * timeout):
 
             def is_yet_to_be_carried_out():
-                return not head.can_act or any(gcs.frozen for gcs in self.world.ray.gcs.values() if gcs.host is head)
+                return not head.can_act or any(
+                    gcs.frozen for gcs in self.world.ray.gcs.values() if gcs.host is head
+                )
 
             self.excuses.grant(14, [host], "the head has found the host silent", is_yet_to_be_carried_out)
 
