@@ -92,6 +92,10 @@ class Process:
 
         until(said, timeout, every=0.05)
 
+    def type(self, text):
+        self._popen.stdin.write(text.encode())
+        self._popen.stdin.flush()
+
     def signal(self, number):
         self.host.signal(self.pid, number)
 

@@ -28,6 +28,7 @@ from raybootd.agent.processes.ray import Rays
 from raybootd.agent.runtime import Runtime
 from raybootd.agent.startup import Startup
 from raybootd.agent.voter.voter import Voter
+from raybootd.agent.warm.starts import WarmStarts
 from raybootd.core.protocol.effects import Say
 from raybootd.core.protocol.events import Connected
 from raybootd.core.protocol.identity import Identity
@@ -107,14 +108,15 @@ async def _start(keeper: KeeperLink) -> None:
         keeper,
     )
     context = runtime.context
+    warm = WarmStarts(context)
     routes, voter, logs = (
-        Routes(context, saved.in_force(inherited, plan)),
+        Routes(context, saved.in_force(inherited, plan), warm),
         Voter(context, inherited.vote),
         Logs(context),
     )
     keys = KeyKeeper(context, routes.server)
     rays, hardware = Rays(context), Hardware(context)
-    children = Children(context, inherited.terminal, rays, logs)
+    children = Children(context, inherited.terminal, rays, logs, warm)
     runtime.add(
         Work(context),
         SlurmJob(context),
@@ -144,6 +146,7 @@ async def _start(keeper: KeeperLink) -> None:
         context.start(startup.keep_folders(keys.keep_files))
         context.start(logs.keep_within_bounds())
         context.start(libraries.watch(context))
+        context.start(warm.run())
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if inherited.set_up or inherited.failure else await gpus_once_set_up(context)

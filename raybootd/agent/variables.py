@@ -1,12 +1,13 @@
 """Where a driver on this node finds Ray, and the variables that tell it."""
 
 import os
+from pathlib import Path
 
-from raybootd import consent
+from raybootd import consent, last_exception
 from raybootd.agent.context import Context
 from raybootd.core.hostlist import join_port
 from raybootd.host import addresses
-from raybootd.rayctl import arguments, environment, no_node
+from raybootd.rayctl import arguments, environment, no_node, node_variables
 
 # The key of the work that holds the dashboard's usual port on a worker, which a head's own Ray will want.
 USUAL_PORT_WORK = "the dashboard's usual port"
@@ -40,6 +41,18 @@ def ray_endpoints(context: Context, remote: bool = False) -> tuple[str, str] | N
     else:
         url = join_port(host, dashboard)
     return join_port(host, gcs), f"http://{url}"
+
+
+def for_children(context: Context) -> dict[str, str]:
+    return node_variables.marked(environment.inherited(os.environ) | cluster_env(context))
+
+
+def exception_file(context: Context) -> Path:
+    return context.folders.logs / "last-exception.txt"
+
+
+def for_the_command(context: Context) -> dict[str, str]:
+    return for_children(context) | {last_exception.VARIABLE: str(exception_file(context))}
 
 
 def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:

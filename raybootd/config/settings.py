@@ -319,6 +319,15 @@ class Settings(Struct, frozen=True):
     requeue: Annotated[
         int, Option("N", values.whole(0), "Under Slurm, go on in up to N more allocations.")
     ] = 0
+    warm_start: Annotated[
+        bool,
+        Option(
+            "",
+            values.truth,
+            "Keep idle processes with the job's libraries loaded, so that it restarts sooner.",
+            "on",
+        ),
+    ] = True
     stall_timeout: Annotated[
         float | None,
         Option("T", values.timeout, "End an attempt in which nothing has moved for T.", "never"),

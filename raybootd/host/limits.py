@@ -9,6 +9,11 @@ from pathlib import Path
 
 OPEN_FILES = 65535
 _CGROUPS = Path("/sys/fs/cgroup")
+# Under cgroup v2 and v1: the limit, the usage, and the line of memory.stat with what the kernel can drop.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def open_files_needed(nodes: int) -> int:
@@ -60,6 +65,19 @@ def host_memory() -> int:
 
 def memory() -> int:
     return min([host_memory(), *_numbers("memory", "memory.max", "memory.limit_in_bytes")])
+
+
+def memory_in_use() -> float:
+    """The share of it that is taken, on the host or in a cgroup, whichever is more. Idle file pages do not count."""
+    host = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    shares = [1 - int(host["MemAvailable:"]) / int(host["MemTotal:"])]
+    for most, used, idle in _MEMORY_FILES:
+        files = (_cgroup_files("memory", name) for name in (most, used, "memory.stat"))
+        for limit, usage, stat in zip(*files, strict=False):
+            if limit.strip().isdigit() and int(limit):
+                counts = dict(map(str.split, stat.splitlines()))
+                shares.append((int(usage) - int(counts.get(idle, 0))) / int(limit))
+    return max(shares)
 
 
 def processes() -> int | None:

@@ -259,11 +259,22 @@ class Keeper:
         self._result = code, last_line
 
     def op_spawn(
-        self, name: str, argv: list[str], env: dict[str, str], log: str | None, foreground: bool, note: Any
+        self,
+        name: str,
+        argv: list[str],
+        env: dict[str, str],
+        log: str | None,
+        foreground: bool,
+        note: Any,
+        twin: str | None = None,
     ) -> None:
-        """`log` is where output goes; in the foreground, where a copy of it goes, if anywhere."""
+        """`log` is where output goes; in the foreground, where a copy of it goes, if anywhere.
+
+        `twin` names the socket of an idle process that can become this command.
+        """
         if name in self._children:
             return
+        child: spawn.Child | int
         try:
             if not foreground:
                 assert log
@@ -271,7 +282,9 @@ class Keeper:
             else:
                 with contextlib.ExitStack() as pipes:
                     output = self._copy_output(name, log, env, pipes) if log else {}
-                    child = spawn.in_foreground(argv, self._marked(env, name), self._terminal, **output)
+                    env = self._marked(env, name)
+                    warm = spawn.through_twin(twin, argv, env, **output) if twin else None
+                    child = warm or spawn.in_foreground(argv, env, self._terminal, **output)
         except (OSError, ValueError) as error:
             code = 127 if isinstance(error, FileNotFoundError) else 126
             self._children[name] = {"pid": 0, "status": code, "error": str(error), "note": note}
@@ -304,9 +317,11 @@ class Keeper:
     def _marked(self, env: dict[str, str], name: str) -> dict[str, str]:
         return env | {tree.OWNER: f"{name}:{self._folder}"}
 
-    def _adopt(self, name: str, child: spawn.Child, **more: Any) -> None:
-        self._handles[child.pid] = child
-        self._children[name] = {"pid": child.pid, "status": None, **more}
+    def _adopt(self, name: str, child: spawn.Child | int, **more: Any) -> None:
+        pid = child if isinstance(child, int) else child.pid
+        if not isinstance(child, int):
+            self._handles[pid] = child
+        self._children[name] = {"pid": pid, "status": None, **more}
 
     def _copy_output(
         self, name: str, log: str, env: dict[str, str], pipes: contextlib.ExitStack
@@ -340,7 +355,9 @@ class Keeper:
             if self._link and pid == self._link.agent.pid:
                 self._agent_ended(status)
             elif child:
-                self._handles.pop(pid).returncode = child["status"] = status
+                child["status"] = status
+                if handle := self._handles.pop(pid, None):
+                    handle.returncode = status
                 if child.get("foreground"):
                     self._terminal.take_back()
                 self._publish()

@@ -7,7 +7,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from raybootd.keeper import wire
+
 Child = subprocess.Popen[bytes]
+TWIN_LIMIT = 0.5
 
 
 class Terminal:
@@ -56,6 +59,19 @@ def in_foreground(argv: list[str], env: dict[str, str], terminal: Terminal, **ou
         _default_signals()
 
     return subprocess.Popen(argv, env=env, process_group=0, preexec_fn=enter, **output)
+
+
+def through_twin(name: str, argv: list[str], env: dict[str, str], **output: Any) -> int | None:
+    """The pid of the twin that listens at `name`, once it has become this command. It is the keeper's child already."""
+    fds = [0, *(output[stream].fileno() if output else fd for fd, stream in ((1, "stdout"), (2, "stderr")))]
+    with contextlib.suppress(OSError), wire.connect(name, TWIN_LIMIT) as twin:
+        # A terminal cannot be lent to a process of another session.
+        if not any(map(os.isatty, fds)):
+            wire.send(twin, {"argv": argv, "env": env, "is_helper": False}, fds)
+            wire.receive(twin)
+            wire.send(twin, "confirmed")
+            return wire.peer(twin)
+    return None
 
 
 def copier(fd: int, log: str, env: dict[str, str]) -> Child:

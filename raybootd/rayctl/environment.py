@@ -15,7 +15,7 @@ from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
 from raybootd.rayctl import internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
-from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, user
+from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, teardown, user
 
 LARGE_CLUSTER = 100
 
@@ -83,7 +83,9 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
         env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or Ray swaps 127.0.0.1 for the host's address
     outage = 3600 if plan.settings.head_store else max(60, 6 * plan.settings.silence_timeout)
     defaults = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_gcs_rpc_server_reconnect_timeout_s": str(int(outage))}
-    env |= coroutines.VARIABLES
+    # Ray Train learns of a failed worker only at its next poll, which by default comes every 2 s.
+    defaults |= {} if _is_large(plan) else {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+    env |= coroutines.VARIABLES | teardown.VARIABLES
     env |= dead_calls.VARIABLES | (placement.VARIABLES if plan.settings.head_store else {})
     env |= checkpoints.VARIABLES if plan.settings.requeue else {}
     return env | _unless_set(defaults)
@@ -113,9 +115,13 @@ def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     tuning["RAY_agent_register_timeout_ms"] = "300000"
     # Or Prometheus would need the token, with which it could run code.
     tuning["RAY_AUTH_SKIP_METRICS"] = "1"
-    if max(plan.crowd, plan.maximum or 0) >= LARGE_CLUSTER:
+    if _is_large(plan):
         tuning |= _large_cluster()
     return env | _unless_set(tuning) | access(plan, token, loopback)
+
+
+def _is_large(plan: Plan) -> bool:
+    return max(plan.crowd, plan.maximum or 0) >= LARGE_CLUSTER
 
 
 def _large_cluster() -> dict[str, str]:

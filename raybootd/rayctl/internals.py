@@ -55,6 +55,7 @@ DASHBOARD_SCRIPT = "dashboard.py"
 CLIENT_SERVER = "ray.util.client.server"
 WITHOUT_HTTP = ("monitor.py", "ray_process_reaper.py")
 SETUP_WORKER = "_private/workers/setup_worker.py"
+DEFAULT_WORKER = "_private/workers/default_worker.py"
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 ALLOCATOR = "libjemalloc.so"
 # A function in Ray's library. Where `driver_exit` cannot find it, gRPC's own warning says so.
@@ -226,8 +227,26 @@ TRAIN_NOTICE = Feature(
     _in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
     since=(2, 61),
 )
+TRAIN_TEARDOWN = Feature(
+    "Ray Train waits for a group of which a worker has died",
+    (work.TORCH_TEARDOWN,),
+    (
+        *_in("train/constants.py", work.TEARDOWN_VARIABLE),
+        *_in("train/v2/_internal/execution/worker_group/worker_group.py", work.LAST_POLL, work.DEAD_WORKER),
+    ),
+    since=(2, 61),
+)
 COROUTINES = Feature(
     "`stacks` shows no coroutines", (work.NEW_EVENT_LOOP,), _in("_raylet.so", "AsyncIO Thread")
+)
+WARM_STARTS = Feature(
+    "workers start cold",
+    ("ray._raylet:Config.initialize",),
+    (
+        *_in(DEFAULT_WORKER, "main_loop"),
+        *_in("_private/ray_constants.py", ":job_id:", ":actor_name:"),
+        *_in(SETUP_WORKER, "--serialized-runtime-env-context", "--language"),
+    ),
 )
 LOG_FILES = Feature(
     "Ray's own logs may be taken for a user's, and never be dropped from a full disk",
@@ -252,6 +271,7 @@ OF_EVERY_NODE = (
     DRAINS,
     WORK,
     TRAIN_STEPS,
+    WARM_STARTS,
     LOG_FILES,
 )
 FEATURES = (
@@ -265,6 +285,7 @@ FEATURES = (
     LOST_HOSTS,
     OFF_THE_HEAD,
     TRAIN_NOTICE,
+    TRAIN_TEARDOWN,
     COROUTINES,
 )
 
@@ -280,7 +301,10 @@ VARIABLES = (
     "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION",
     "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL",
     "RAY_GCS_SERVER_PORT",
+    "RAY_JOB_ID",
+    "RAY_memory_usage_threshold",
     "RAY_AUTH_SKIP_METRICS",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S",
     "RAY_agent_register_timeout_ms",
     "RAY_gcs_max_active_rpcs_per_handler",
     "RAY_gcs_rpc_server_connect_timeout_s",

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from raybootd import __version__
 from raybootd.agent.context import Context
+from raybootd.agent.warm.starts import WarmStarts
 from raybootd.core.cluster.orders import Census
 
 MOST_JOBS = 200
@@ -37,10 +38,16 @@ _REJECTIONS = ("secret", "cluster", "format", "replay", "size", "malformed", "tl
 
 class Metrics(Collector):
     def __init__(
-        self, context: Context, census: Census | None, rejected: Mapping[str, int], log_lag: float | None
+        self,
+        context: Context,
+        census: Census | None,
+        rejected: Mapping[str, int],
+        log_lag: float | None,
+        warm: WarmStarts,
     ) -> None:
         """`census` is the head's alone, and `log_lag` is None without --log-dir."""
         self._context, self._census, self._rejected, self._log_lag = context, census, rejected, log_lag
+        self._warm = warm
 
     def render(self) -> tuple[str, bytes]:
         registry = CollectorRegistry(auto_describe=False)
@@ -79,6 +86,7 @@ class Metrics(Collector):
         )
         yield _gauges("probe_duration_seconds", "How long the last probe took.", "probe", node.probe_seconds)
         yield self._restarts()
+        yield from self._starts()
         yield from self._health()
         lost = dict.fromkeys(_LOSS_CAUSES, 0) | node.lost
         yield _counters("work_lost", "Jobs and actors that a fault or a command has ended.", "cause", lost)
@@ -123,6 +131,18 @@ class Metrics(Collector):
         for labels, count in counts.most_common():
             family.add_metric(labels, count)
         return family
+
+    def _starts(self) -> Iterator[Metric]:
+        family = CounterMetricFamily(
+            "raybootd_starts",
+            "Workers and drivers that have started, warm or cold.",
+            labels=["process", "kind"],
+        )
+        for labels, count in self._warm.counts.items():
+            family.add_metric(labels, count)
+        yield family
+        yield _gauge("twins", "Idle processes that are ready for a warm start.", len(self._warm.idle))
+        yield _gauge("twins_memory_bytes", "Their memory.", sum(twin.memory for twin in self._warm.idle))
 
     def _health(self) -> Iterator[Metric]:
         snapshot = self._context.snapshot

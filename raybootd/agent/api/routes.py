@@ -14,6 +14,7 @@ from raybootd.agent.api import history
 from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
 from raybootd.agent.findings import own_findings
+from raybootd.agent.warm.starts import WarmStarts
 from raybootd.config.settings import Settings
 from raybootd.core.cluster.orders import AskNode, AskNodes
 from raybootd.core.member.link import HEAD_PATIENCE, HOLD
@@ -61,8 +62,8 @@ _TEXT = "text/plain; charset=utf-8"
 
 
 class Routes:
-    def __init__(self, context: Context, in_force: Settings) -> None:
-        self._in_force = in_force
+    def __init__(self, context: Context, in_force: Settings, warm: WarmStarts) -> None:
+        self._in_force, self._warm = in_force, warm
         self._context, self.stacks = context, StackReader(context)
         self._targets = (float("-inf"), b"")
         gate = Gate(self._places) if context.plan.settings.tls else None
@@ -136,7 +137,7 @@ class Routes:
             with contextlib.suppress(OSError):
                 log_lag = await context.disk.run(LogJob(context.folders.state).lag, context.me.started)
         census = await context.ask("census", Order()) if context.snapshot.is_head else None
-        return 200, *Metrics(context, census, self.server.rejected, log_lag).render()
+        return 200, *Metrics(context, census, self.server.rejected, log_lag, self._warm).render()
 
     async def _service_discovery(self) -> tuple[int, str, bytes]:
         if time.monotonic() - self._targets[0] > TARGETS_KEPT:

@@ -8,19 +8,20 @@ import sys
 import time
 from pathlib import Path
 
-from raybootd import consent, last_exception
+from raybootd import consent
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers, Work
 from raybootd.agent.keeper_link import KeptChild
 from raybootd.agent.processes.logs import Logs
 from raybootd.agent.processes.ray import Rays
+from raybootd.agent.warm.starts import WarmStarts
 from raybootd.core.processes.services import LOG_COPIER
 from raybootd.core.processes.supervisor import COMMAND
 from raybootd.core.protocol import effects, events
 from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.host import gpus, limits
 from raybootd.keeper import tree
-from raybootd.rayctl import environment, handoff, logs, node_variables
+from raybootd.rayctl import environment, handoff, logs
 
 GROUP_POLL = 0.05
 TAIL_LIMIT = 1.0
@@ -30,13 +31,15 @@ EXCEPTION_COUNTS_FOR = 60.0
 
 
 class Children:
-    def __init__(self, context: Context, terminal: bool, rays: Rays, log_copier: Logs) -> None:
-        self._context, self._keeper = context, context.keeper
+    def __init__(
+        self, context: Context, terminal: bool, rays: Rays, log_copier: Logs, warm: WarmStarts
+    ) -> None:
+        self._context, self._keeper, self._warm = context, context.keeper, warm
         self._terminal, self._rays, self._log_copier = terminal, rays, log_copier
         # The children as the core last heard of them, and an event for each time that it hears.
         self._told: dict[str, events.Child] = {}
         self._told_again = asyncio.Event()
-        self._exception_file = context.folders.logs / "last-exception.txt"
+        self._exception_file = variables.exception_file(context)
         self._tails: dict[tuple[str, int], tuple[str, ...]] = {}
         self.handlers: Handlers = {
             effects.Spawn: self._spawn,
@@ -119,8 +122,8 @@ class Children:
         settings = self._context.plan.settings
         copied = settings.progress or (settings.log_dir and not self._terminal)
         self._context.disk.submit(self._exception_file.unlink, missing_ok=True)
-        env = self._env() | {last_exception.VARIABLE: str(self._exception_file)}
-        self._ask_keeper(spawn, spawn.argv, env, copied and self._log(spawn.name), limits.oom_kills())
+        env, log = variables.for_the_command(self._context), copied and self._log(spawn.name)
+        self._ask_keeper(spawn, spawn.argv, env, log, limits.oom_kills(), twin=self._warm.take_driver())
         return None
 
     async def _spawn_in_background(self, spawn: effects.Spawn) -> None:
@@ -132,7 +135,7 @@ class Children:
             await self._clear_last_launch(folder)
         if spawn.name == LOG_COPIER:
             await self._log_copier.describe()
-        argv, env = spawn.argv, self._env()
+        argv, env = spawn.argv, variables.for_children(context)
         if spawn.kind == "ray":
             # The last words are for people who read `ps`.
             argv = (
@@ -146,7 +149,7 @@ class Children:
                 "--block",
             )
             env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
-            env |= consent.variables(os.getppid()) | context.ray_tls
+            env |= consent.variables(os.getppid()) | context.ray_tls | self._warm.variables()
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     async def _clear_last_launch(self, folder: Path) -> None:
@@ -154,14 +157,17 @@ class Children:
         with contextlib.suppress(OSError):
             await asyncio.wrap_future(self._context.disk.submit(handoff.clear, folder))
 
-    def _env(self) -> dict[str, str]:
-        return node_variables.marked(environment.inherited(os.environ) | variables.cluster_env(self._context))
-
     def _ask_keeper(
-        self, spawn: effects.Spawn, argv: tuple[str, ...], env: dict[str, str], log: object, note: object
+        self,
+        spawn: effects.Spawn,
+        argv: tuple[str, ...],
+        env: dict[str, str],
+        log: object,
+        note: object,
+        **more: object,
     ) -> None:
         options = {"log": str(log) if log else None, "foreground": spawn.kind == "command", "note": note}
-        self._keeper.tell("spawn", name=spawn.name, argv=argv, env=env | spawn.env, **options)
+        self._keeper.tell("spawn", name=spawn.name, argv=argv, env=env | spawn.env, **options, **more)
 
     def _signal(self, effect: effects.Signal) -> None:
         child = self._keeper.children.get(effect.name)

@@ -36,13 +36,14 @@ class JobProcess(NamedTuple):
 
 def find(keeper: int, children: Mapping[str, int], raylet_below: str, command: str) -> list[JobProcess]:
     """`children` are the keeper's, and the last two arguments name two of them. `Owners` tells whose each is."""
-    families = tree.families(keeper, children, "", set())
+    families = tree.families(keeper, children, raylet_below, set())
     found: dict[int, JobProcess] = {}
     for process in families.get(command, []):
         parent = found.get(process.parent)
         below_python = parent is not None and (parent.is_python or parent.kind == "subprocess")
         found[process.pid] = _describe(process, "subprocess" if below_python else "driver", "", COMMAND)
-    raylets, installers = set(), set()
+    # A worker that was started warm is the keeper's child.
+    raylets, installers = {keeper}, set()
     for process in families.get(raylet_below, []):  # a parent comes before its children
         title = os.fsdecode(tree.command_line(process).partition(b"\0")[0])
         name = title.removeprefix("ray::").partition(".")[0].partition("(")[0].strip()

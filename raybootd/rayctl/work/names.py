@@ -63,6 +63,9 @@ PYTHON_KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
 REGISTER_CHECKPOINT = (
     "ray.train.v2._internal.execution.checkpoint.checkpoint_manager:CheckpointManager.register_checkpoint"
 )
+TORCH_TEARDOWN = "ray.train.torch.config:_TorchBackend.on_shutdown"
+TEARDOWN_VARIABLE = "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S"
+LAST_POLL, DEAD_WORKER = "get_latest_poll_status", "WorkerHealthCheckFailedError"
 # Each of Ray Train's workers calls this once for each report.
 TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
 # Detached actors that Ray's libraries leave behind for the next job. They hold nobody's work.

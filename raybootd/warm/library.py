@@ -1,0 +1,121 @@
+"""One import that a twin has done ahead of time, and whether it would come out the same if it were done now."""
+
+import contextlib
+import mmap
+import os
+import stat
+import sys
+from collections.abc import Collection, Iterable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from raybootd.warm import variables
+
+_INSTALLATIONS = ("/site-packages/", "/dist-packages/")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+Stamp = tuple[int, ...] | None
+
+
+def is_installed(path: str) -> bool:
+    """All else is the user's code, and that includes what was installed with `pip install --editable`."""
+    return path.startswith(_STANDARD_LIBRARY) or any(folder in f"{path}/" for folder in _INSTALLATIONS)
+
+
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
+def places(spec: ModuleSpec) -> list[str]:
+    """A module's file, or the folders of a namespace package. One that is built in has none."""
+    return [spec.origin] if spec.has_location and spec.origin else list(spec.submodule_search_locations or ())
+
+
+def stamp(path: str) -> Stamp:
+    """It changes whenever the file does. Of a folder, only its being there counts."""
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return () if stat.S_ISDIR(found.st_mode) else (found.st_ino, found.st_size, found.st_ctime_ns)
+
+
+def surroundings() -> dict[str, str]:
+    """The variables, and the working folder."""
+    with contextlib.suppress(OSError):
+        return {**os.environ, variables.FOLDER: os.readlink("/proc/self/cwd")}
+    return dict(os.environ)
+
+
+class Library:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.env = surroundings()
+        # All that the import has added to `sys.modules`.
+        self.modules: dict[str, ModuleType] = {}
+        # What it has read: variables, files, and where it found each top-level module that it looked for.
+        self.read: set[str] = set()
+        self.listed_variables = False
+        self.files: dict[str, Stamp] = {}
+        self.found: dict[str, list[str]] = {}
+        # The shared objects that it has loaded.
+        self.compiled: set[str] = set()
+        # What it has done: the variables that it set or unset, and what it printed, by descriptor.
+        self.written: dict[str, str | None] = {}
+        self.output: dict[int, bytes] = {}
+        self._not_in_compiled: set[str] = set()
+
+    @property
+    def can_be_imported_again(self) -> bool:
+        """Compiled libraries, such as NumPy and torch, can be loaded only once in a process."""
+        return not any(folder in path for path in self.compiled for folder in _INSTALLATIONS)
+
+    def difference_now(self) -> str:
+        """Why importing it at this moment might give another result. Empty if it would not."""
+        taken = next((name for name in self.modules if name in sys.modules and not is_standard(name)), "")
+        if taken and sys.modules[taken] is not self.modules[taken]:
+            return f"the program has put its own {taken} into sys.modules"
+        changed = variables.differing(self.env, surroundings())
+        return self.reads_any(changed) or self.finds_other_modules(sys.path) or self.changed_file()
+
+    def reads_any(self, names: Collection[str]) -> str:
+        for name in sorted(names):
+            listed = self.listed_variables and name != variables.FOLDER
+            if name in self.read or (
+                not variables.OF_ONE_START.fullmatch(name) and (listed or self._compiled_code_knows(name))
+            ):
+                return f"{self.name} reads {variables.named(name)} as it is imported"
+        return ""
+
+    def _compiled_code_knows(self, name: str) -> bool:
+        """Calls of `getenv` cannot be seen, but the name that they ask for stands in the library's file."""
+        if (
+            name == variables.FOLDER
+            or name in self._not_in_compiled
+            or variables.VISIBLE_GPUS.fullmatch(name)
+        ):
+            return False
+        if any(_contains(path, os.fsencode(name) + b"\0") for path in self.compiled):
+            return True
+        self._not_in_compiled.add(name)
+        return False
+
+    def finds_other_modules(self, folders: Iterable[str]) -> str:
+        path = list(folders)
+        for name, before in self.found.items():
+            spec = PathFinder.find_spec(name, path)
+            if spec and spec.has_location and places(spec) != before:
+                return f"{self.name} would now import {spec.origin}"
+        return ""
+
+    def changed_file(self) -> str:
+        return next(
+            (f"{path} has changed" for path, before in self.files.items() if stamp(path) != before), ""
+        )
+
+
+def _contains(path: str, words: bytes) -> bool:
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            return content.find(words) >= 0
+    except OSError:
+        return True  # what cannot be read is not known to be harmless

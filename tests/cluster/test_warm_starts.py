@@ -1,0 +1,102 @@
+"""Twins on real Ray. tests/unit/test_twins.py has the many ways in which a start may differ."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+from tests import libraries
+from tests.conftest import need_module
+from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
+
+
+def metric(host, name):
+    found = re.search(rf"^raybootd_{re.escape(name)} (\S+)$", host.get("/metrics")[1], re.MULTILINE)
+    return float(found[1]) if found else 0
+
+
+def journals(net):
+    lines = (
+        line for file in net.folder.glob("state*/**/journal.jsonl") for line in file.read_text().splitlines()
+    )
+    return "\n".join(json.loads(line).get("message", "") for line in lines)
+
+
+def warm_starts(host, process="worker"):
+    return metric(host, f'starts_total{{kind="warm",process="{process}"}}')
+
+
+def test_an_actor_cannot_tell_a_warm_start_and_starts_cold_where_it_could(hosts):
+    net = hosts(1)
+    host, env = net[0], {"PYTHONPATH": str(libraries.install(net.folder))}
+    line = ("--ray-args", "--num-cpus 8 --object-store-memory 100000000", "--state-dir", net.folder / "state")
+    agent = host.start(RAYBOOTD, "serve", *line, *NO_DASHBOARD, env=env | {"RAY_enable_worker_prestart": "0"})
+    host.raybootd("wait", "--state-dir", net.folder / "state")
+    job = ("exec", "--state-dir", net.folder / "state", "--", "python", JOBS / "warm_actors.py")
+    driver = host.start(RAYBOOTD, *job, stdin=subprocess.PIPE)
+
+    def make(kind, cpus=1):
+        count = driver.out.count("}\n")
+        driver.type(f"{kind} {cpus}\n")
+        until(lambda: driver.out.count("}\n") > count or not driver.running)
+        seen = json.loads(driver.out.splitlines()[-1])
+        return seen.pop("early"), seen.pop("pid"), seen
+
+    early, _, cold = make("Trainer")
+    assert not early
+    until(lambda: metric(host, "twins"), every=1)
+    assert not make("Stranger")[0]
+    assert not make("Trainer", cpus=2)[0]
+    until(lambda: "starts cold: it may be for a Stranger" in journals(net))
+
+    early, pid, warm = make("Trainer")
+    assert early, journals(net)
+    assert warm == cold
+    assert warm_starts(host) == 1
+    assert f"pid {pid}" in host.raybootd("stacks", "--state-dir", net.folder / "state").stdout
+
+    until(lambda: metric(host, "twins"), every=1)
+    driver.signal(signal.SIGKILL)
+    until(lambda: pid not in host.processes())
+    agent.signal(signal.SIGKILL)
+    until(lambda: host.processes() == {})
+
+
+def test_ray_train_goes_on_warm_on_the_spare_and_under_the_next_head(hosts):
+    need_module("torch")
+    net = hosts(3)
+    steps = net.folder / "steps"
+    steps.touch()
+    line = (
+        "--nodes",
+        "2:3",
+        "--retries",
+        "1",
+        "--silence-timeout",
+        "4s",
+        "--log-dir",
+        net.folder / "state",
+        *NO_DASHBOARD,
+    )
+    agents = net.everywhere("run", *line, "--", sys.executable, JOBS / "steady_train.py", net.folder)
+
+    def last_step():
+        return json.loads(steps.read_text().rsplit("\n", 2)[-2])
+
+    until(lambda: steps.read_text())
+    # The worker, Ray Train's two helpers, its controller and the driver.
+    until(lambda: all(metric(host, "twins") >= 5 for host in net), 500, every=3)
+    before = last_step()
+    victim = next(net[int(name[4:])] for name in before["hosts"] if name != "node0")
+    (spare,) = (host for host in net if host.name not in before["hosts"])
+    victim.kill("raylet")
+    until(lambda: last_step()["began at"] != before["began at"])
+    assert warm_starts(spare) + warm_starts(victim) >= 2 - ("node0" in last_step()["hosts"])
+
+    before = last_step()
+    net[0].power_off()
+    until(lambda: last_step()["began at"] != before["began at"])
+    assert last_step()["step"] >= before["step"]
+    assert sum(warm_starts(host, "driver") for host in net[1:]) == 1
+    assert not any("was started warm" in agent.err + agent.out for agent in agents)
