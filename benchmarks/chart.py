@@ -1,4 +1,4 @@
-"""Draws docs/goodput.svg from the saved result: `python -m benchmarks.chart`."""
+"""Draws docs/goodput.svg and docs/outage.svg from the saved result: `python -m benchmarks.chart`."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from benchmarks.report import RESULTS
+from benchmarks.report import RESULTS, medians
 
 COLOURS = {"raybootd": "#0072b2", "Ray, tuned": "#808080", "Ray, defaults": "#c8c8c8"}
 
@@ -18,10 +18,8 @@ def label(found: dict) -> str:
     return f"{found['median']:.0f} s" + (f"; a person in {people} of {rounds}" if people else "")
 
 
-def main() -> None:
-    seconds = json.loads((RESULTS / "goodput.json").read_text())["seconds lost"]
+def time_lost(seconds: dict) -> Figure:
     faults = sorted(seconds["raybootd"], key=lambda fault: seconds["raybootd"][fault]["median"])
-    mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raybootd"})
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for offset, (name, colour) in enumerate(COLOURS.items()):
@@ -36,9 +34,38 @@ def main() -> None:
     axes.xaxis.set_visible(False)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(
-        Path(__file__).parent.parent / "docs" / "goodput.svg", metadata={"Date": None, "Creator": None}
-    )
+    return figure
+
+
+def outages(rounds: dict[str, list[dict]]) -> Figure:
+    rows = {
+        f"{fault}: {name}": medians(found)
+        for fault in rounds["raybootd"][0]["parts"]
+        for name in ("raybootd", "Ray, tuned", "the last release")
+        if (found := [one["parts"][fault] for one in rounds[name] if fault in one["parts"]])
+    }
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes, ends = figure.subplots(), [0.0] * len(rows)
+    for part in next(iter(rows.values())):
+        widths = [parts[part] for parts in rows.values()]
+        axes.barh(list(rows), widths, left=ends, label=part)
+        ends = [end + width for end, width in zip(ends, widths, strict=True)]
+    axes.set_title("Where an outage's time goes, in seconds", loc="left", fontweight="bold")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def main() -> None:
+    result = json.loads((RESULTS / "goodput.json").read_text())
+    mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raybootd"})
+    for name, figure in (
+        ("goodput", time_lost(result["seconds lost"])),
+        ("outage", outages(result["rounds"])),
+    ):
+        path = Path(__file__).parent.parent / "docs" / f"{name}.svg"
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

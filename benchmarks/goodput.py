@@ -1,48 +1,74 @@
 """The training time that each fault costs, under raybootd and under plain Ray.
 
     python -m benchmarks.goodput [ROUNDS] [more]
+    python -m benchmarks.goodput heavy [ROUNDS]
     python -m benchmarks.goodput task [ROUNDS]
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
 A round takes ten minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
+With `heavy` the workers also import a model of transformers, which must be installed, and only a raylet is killed.
 With `task` the job is one plain task, whose host loses power.
 """
 
+import functools
+import itertools
 import json
 import random
+import re
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
 from benchmarks.report import RESULTS, save, spread, spreads
 from tests.hardware import FakeGpus
 from tests.hosts import JOBS, RAYBOOTD, SMALL, Net, until
+from tests.releases import RELEASES, unpack
 
-FAULTS = ["raylet killed", "host powered off", "head powered off", "GPU lost", "hung rank"]
+HEAD_LOST, RELEASE = "head powered off", "the last release"
+FAULTS = ["raylet killed", "host powered off", HEAD_LOST, "GPU lost", "hung rank"]
 random.Random(1).shuffle(FAULTS)
 # A job that has taken no step for this long is counted as needing a person, and the benchmark plays that person.
 PERSON_AFTER = 100.0
 # Plain Ray has no mechanism for these. They are tried in the first round only, since each costs the full wait.
-NEVER_HEALED = ("head powered off", "hung rank")
+NEVER_HEALED = (HEAD_LOST, "hung rank")
 # Ray then gives up on a silent node after ten seconds, as raybootd does.
 TUNED = {
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_timeout_ms": "1000",
     "RAY_health_check_failure_threshold": "5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
+    "RAY_preload_python_modules": "torch,ray.train.torch",
+}
+HEAVY = "transformers.models.llama.modeling_llama"
+# The parts of an outage. Each but the first begins at one of the job's stages, and lasts until the next.
+PARTS = {
+    "fault": "until Ray Train or a new driver acts",
+    "teardown": "ending the old workers",
+    "driver": "a new driver's start",
+    "workers": "new workers' start",
+    "step": "the first step",
 }
 # Plain Ray runs such a task again by itself, if it is given long enough.
 TASK_PATIENCE = 600.0
+# On each host: for a worker, Ray Train's two helpers, its controller and the driver.
+TWINS = 5
 FOR_EVER = ("sh", "-c", 'while true; do "$@"; sleep 1; done', "-")
 
 
 class Trial:
     """The hosts, the job's steps and the faults. A subclass says how a host is started."""
 
+    variables: Mapping[str, str] = {}
+    twins_megabytes = 0.0
+
     def __init__(self, net: Net, *job: object) -> None:
-        self.net, self.job = net, (sys.executable, *(job or (JOBS / "steady_train.py", net.folder)))
+        self.net, self.job = net, (sys.executable, *job)
         self.gpus = [FakeGpus(net.folder, host.name, count=1) for host in net]
+        self.parts: dict[str, dict[str, float]] = {}
         (net.folder / "steps").touch()
         for host in net:
             self.start(host)
@@ -62,7 +88,7 @@ class Trial:
         self.settle()
         head, before = self.head(), self.steps()[-1]
         worker = next(self.net[int(name[4:])] for name in reversed(before["hosts"]) if name != head.name)
-        victim = head if fault == "head powered off" else worker
+        victim = head if fault == HEAD_LOST else worker
         if fault == "raylet killed":
             victim.kill("raylet")
         elif fault == "GPU lost":
@@ -73,15 +99,28 @@ class Trial:
         else:
             victim.power_off()
         deadline, lost = time.monotonic() + PERSON_AFTER, None
-        while time.monotonic() < deadline and (lost := self._lost_since(before)) is None:
+        while time.monotonic() < deadline and (lost := self._lost_since(before, fault)) is None:
             time.sleep(0.5)
         self._repair(fault, victim, by_hand=lost is None)
         return lost
 
-    def _lost_since(self, before: dict) -> float | None:
+    def _lost_since(self, before: dict, fault: str) -> float | None:
         steps = [step for step in self.steps() if step["time"] >= before["time"]]
         last = [step for step in steps if step["began at"] == before["began at"]][-1]
-        return next((step["time"] - last["time"] for step in steps if step["step"] > last["step"]), None)
+        if first := next((step for step in steps if step["step"] > last["step"]), None):
+            self.parts[fault] = self._split(last["time"], first["time"])
+        return first and first["time"] - last["time"]
+
+    def _split(self, began: float, ended: float) -> dict[str, float]:
+        noted = (line.split() for line in (self.net.folder / "stages").read_text().splitlines())
+        stages = [
+            (began, "fault"),
+            *sorted((float(at), name) for at, name in noted if began < float(at) < ended),
+        ]
+        parts = dict.fromkeys(PARTS.values(), 0.0)
+        for (at, name), (until_then, _) in itertools.pairwise([*stages, (ended, "")]):
+            parts[PARTS[name]] += until_then - at
+        return parts
 
     def _repair(self, fault: str, victim, by_hand: bool) -> None:
         if fault.endswith("powered off"):
@@ -97,7 +136,9 @@ class Trial:
 class UnderRaybootd(Trial):
     def start(self, host) -> None:
         line = ("--nodes", "2:3", "--retries", "9", "--stall-timeout", "15s", "--", *self.job)
-        host.start(RAYBOOTD, "run", *self.net.peers, *SMALL, *line, env=self.gpus[host.index].env)
+        host.start(
+            RAYBOOTD, "run", *self.net.peers, *SMALL, *line, env=self.variables | self.gpus[host.index].env
+        )
 
     def is_whole(self) -> bool:
         return [node["state"] for node in self.net[0].status().get("nodes", [])] == ["ready"] * 3
@@ -107,6 +148,25 @@ class UnderRaybootd(Trial):
 
     def put_back(self, host) -> None:
         until(lambda: host.raybootd("undrain", host.name, check=False).returncode == 0)
+
+    def settle(self) -> None:
+        """Real faults are hours apart, so the twins have been made anew by the next."""
+        super().settle()
+        until(lambda: min(self._metric("twins")) >= TWINS, 400, every=2)
+        self.twins_megabytes = max(self._metric("twins_memory_bytes")) / 1e6
+
+    def _metric(self, name: str) -> list[float]:
+        return [
+            float(re.findall(rf"(?m)^raybootd_{name} (.+)", host.get("/metrics")[1])[0]) for host in self.net
+        ]
+
+
+class LastRelease(UnderRaybootd):
+    settle = Trial.settle
+
+    @functools.cached_property
+    def variables(self) -> dict[str, str]:
+        return {"PYTHONPATH": str(unpack(RELEASES[-1], self.net.folder / "release"))}
 
 
 class PlainRay(Trial):
@@ -144,11 +204,12 @@ class TunedRay(PlainRay):
 CONTENDERS = {"raybootd": UnderRaybootd, "Ray, tuned": TunedRay, "Ray, defaults": PlainRay}
 
 
-def one_round(kind: type[Trial], faults: list[str]) -> dict[str, float | None]:
+def one_round(kind: type[Trial], faults: list[str], *modules: str) -> dict:
     with Net(3) as net:
         try:
-            trial = kind(net)
-            return {fault: trial.strike(fault) for fault in faults}
+            trial = kind(net, JOBS / "steady_train.py", net.folder, *modules)
+            lost = {fault: trial.strike(fault) for fault in faults}
+            return lost | {"parts": trial.parts, "twins' MB on a host": trial.twins_megabytes}
         finally:
             Path(net.folder.parent, f"goodput-{kind.__name__}.log").write_text(net.transcript(most=60_000))
 
@@ -171,6 +232,14 @@ def compare_tasks(rounds: int = 1) -> None:
     save("goodput_task", {"seconds until the task has run again": spreads(found)})
 
 
+def compare_heavy(rounds: int = 3) -> None:
+    fault, found = "raylet killed", []
+    for _ in range(rounds):
+        found.append({name: one_round(CONTENDERS[name], [fault], HEAVY) for name in list(CONTENDERS)[:2]})
+        ratio = spread([one["raybootd"][fault] / one["Ray, tuned"][fault] for one in found])
+        save("goodput_heavy", {"raybootd / Ray, tuned": ratio, "rounds": found})
+
+
 def summarize(found: dict[str, list[dict]]) -> dict:
     """A wait that a person ended counts as PERSON_AFTER, which understates what plain Ray loses."""
 
@@ -182,25 +251,31 @@ def summarize(found: dict[str, list[dict]]) -> dict:
             fault: spread([cost(one, fault) for one in rounds if fault in one])
             | {"needed a person": sum(one[fault] is None for one in rounds if fault in one)}
             for fault in FAULTS
+            if fault in rounds[0]
         }
         for name, rounds in found.items()
     }
-    ratios = {}
-    for name in list(found)[1:]:
+    releases = zip(found["raybootd"], found[RELEASE], strict=True)
+    ratios = {
+        f"raybootd / {RELEASE}": {HEAD_LOST: spread([a[HEAD_LOST] / b[HEAD_LOST] for a, b in releases])}
+    }
+    for name in list(CONTENDERS)[1:]:
         pairs = list(zip(found["raybootd"], found[name], strict=True))
         ratios[f"raybootd / {name}"] = {
             fault: spread([cost(ours, fault) / cost(theirs, fault) for ours, theirs in pairs])
             for fault in FAULTS
         } | {
-            "all faults": spread(
-                [sum(cost(a, f) for f in FAULTS) / sum(cost(b, f) for f in FAULTS) for a, b in pairs]
+            title: spread([sum(cost(a, f) for f in some) / sum(cost(b, f) for f in some) for a, b in pairs])
+            for title, some in (
+                ("all faults", FAULTS),
+                ("those that Ray heals", set(FAULTS) - set(NEVER_HEALED)),
             )
         }
     return {"a person comes after": PERSON_AFTER, "seconds lost": seconds, "ratios": ratios, "rounds": found}
 
 
 def main(rounds: int = 7, more: bool = False) -> None:
-    found: dict[str, list[dict]] = {name: [] for name in CONTENDERS}
+    found: dict[str, list[dict]] = {name: [] for name in (*CONTENDERS, RELEASE)}
     if more:
         found = json.loads((RESULTS / "goodput.json").read_text())["rounds"]
     while len(found["raybootd"]) < rounds:
@@ -210,11 +285,14 @@ def main(rounds: int = 7, more: bool = False) -> None:
             ]
             found[name].append(one_round(kind, [fault for fault in FAULTS if fault not in skipped]))
             print(name, found[name][-1], file=sys.stderr, flush=True)
+        found[RELEASE].append(one_round(LastRelease, [HEAD_LOST]))
         save("goodput", summarize(found))
 
 
 if __name__ == "__main__":
     if "task" in sys.argv:
         compare_tasks(*map(int, sys.argv[2:3]))
+    elif "heavy" in sys.argv:
+        compare_heavy(*map(int, sys.argv[2:3]))
     else:
         main(*map(int, sys.argv[1:2]), more="more" in sys.argv)
