@@ -54,8 +54,8 @@ PARTS = {
 }
 # Plain Ray runs such a task again by itself, if it is given long enough.
 TASK_PATIENCE = 600.0
-# On each host: for a worker, Ray Train's two helpers, its controller and the driver.
-TWINS = 5
+# On each host: for a worker, Ray Train's five helpers, its controller and the driver.
+TWINS = 8
 FOR_EVER = ("sh", "-c", 'while true; do "$@"; sleep 1; done', "-")
 
 

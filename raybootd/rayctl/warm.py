@@ -19,8 +19,15 @@ from raybootd.rayctl.work.connection import Connection
 from raybootd.warm.library import is_standard
 
 JOB_VARIABLE = "RAY_JOB_ID"
-# These run none of the user's code, and start anew with each of Ray Train's groups of workers.
-HELPERS = ("SynchronizationActor", "PlacementGroupCleaner", names.DRAIN_WATCHER)
+TRAIN_WORKER = names.TRAIN_WORKER
+# These compute nothing of the user's, and start together with Ray Train's workers.
+HELPERS = (
+    "SynchronizationActor",
+    "PlacementGroupCleaner",
+    "DatasetManager",
+    "_AutoscalingCoordinatorActor",
+    names.DRAIN_WATCHER,
+)
 # A large job has thousands that wait. That many of them show what kinds there are.
 MOST_WAITING = 64
 WAITING_LIMIT = 1.0

@@ -3,16 +3,19 @@
 import contextlib
 import mmap
 import os
+import random
 import stat
 import sys
 from collections.abc import Collection, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from typing import Any
 
 from raybootd.warm import variables
 
 _INSTALLATIONS = ("/site-packages/", "/dist-packages/")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_MOST_TURNS = 200
 Stamp = tuple[int, ...] | None
 
 
@@ -46,6 +49,17 @@ def surroundings() -> dict[str, str]:
     return dict(os.environ)
 
 
+def was_seeded_since(state: Any) -> bool:
+    """Draws from `random` only move its generator on, 624 words to a turn."""
+    generator = random.Random()
+    generator.setstate(state)
+    for _ in range(_MOST_TURNS):
+        if generator.getstate()[1][:624] == random.getstate()[1][:624]:
+            return False
+        generator.getrandbits(32 * 624)
+    return True
+
+
 class Library:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -54,9 +68,13 @@ class Library:
         self.modules: dict[str, ModuleType] = {}
         # What it has read: variables, files, and where it found each top-level module that it looked for.
         self.read: set[str] = set()
-        self.listed_variables = False
+        self.copied_variables = False
+        # A library that goes through all variables looks for a prefix, such as TQDM_, that stands in its code.
+        self.searched_with: set[str] = set()
         self.files: dict[str, Stamp] = {}
         self.found: dict[str, list[str]] = {}
+        # The state of `random` before the import, if it has drawn from that.
+        self.drew_from: Any = None
         # The shared objects that it has loaded.
         self.compiled: set[str] = set()
         # What it has done: the variables that it set or unset, and what it printed, by descriptor.
@@ -74,12 +92,16 @@ class Library:
         taken = next((name for name in self.modules if name in sys.modules and not is_standard(name)), "")
         if taken and sys.modules[taken] is not self.modules[taken]:
             return f"the program has put its own {taken} into sys.modules"
+        if self.drew_from and was_seeded_since(self.drew_from):
+            return f"{self.name} draws from `random`, which the program has seeded"
         changed = variables.differing(self.env, surroundings())
         return self.reads_any(changed) or self.finds_other_modules(sys.path) or self.changed_file()
 
     def reads_any(self, names: Collection[str]) -> str:
         for name in sorted(names):
-            listed = self.listed_variables and name != variables.FOLDER
+            listed = name != variables.FOLDER and (
+                self.copied_variables or name.partition("_")[0].upper() in self.searched_with
+            )
             if name in self.read or (
                 not variables.OF_ONE_START.fullmatch(name) and (listed or self._compiled_code_knows(name))
             ):

@@ -6,15 +6,19 @@ import functools
 import io
 import os
 import pathlib
+import random
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
+from types import FrameType
 from typing import Any
 
+from raybootd.keeper import tree
 from raybootd.warm import variables
-from raybootd.warm.library import Library, is_installed, places, stamp, surroundings
+from raybootd.warm.library import Library, is_installed, places, stamp, surroundings, was_seeded_since
 
 # Its share of one core while no core is free. An unprivileged process could not undo `nice`.
 BUSY_SHARE = 0.05
@@ -51,7 +55,7 @@ def load(module: str, names: Sequence[str]) -> Library:
     library = Library(module)
     modules, compiled, before = set(sys.modules), _shared_objects(), _process_state()
     printed = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in (1, 2)}
-    watch = _Watch(library)
+    watch, chance = _Watch(library), random.getstate()
     try:
         with watch.watching():
             __import__(module, fromlist=names)
@@ -62,9 +66,13 @@ def load(module: str, names: Sequence[str]) -> Library:
     for what, state in _process_state().items():
         if state != before.get(what, state):
             raise Unfit(f"importing {module} {what}")
+    if was_seeded_since(chance):
+        raise Unfit(f"importing {module} seeds `random`")
+    library.drew_from = chance if random.getstate() != chance else None
     after = surroundings()
     library.written = {name: after.get(name) for name in variables.differing(library.env, after)}
     library.modules = {name: found for name, found in sys.modules.items() if name not in modules}
+    library.copied_variables = watch.has_kept_environment()
     library.compiled = _shared_objects() - compiled
     library.files = {path: stamp(path) for path in (*watch.paths, *library.compiled)} | library.files
     sys.stdout.flush()
@@ -79,14 +87,11 @@ def _process_state() -> dict[str, object]:
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             opened.append(os.readlink(f"/proc/self/fd/{fd}"))
-    import random
-
     return {
         "opens a GPU": any(path.startswith(_GPU_DEVICES) for path in opened),
         "handles a signal": [signal.getsignal(number) for number in signal.valid_signals()],
         "changes the working folder": os.readlink("/proc/self/cwd"),
         "replaces the standard output": (sys.stdout, sys.stderr),
-        "seeds or uses `random`": random.getstate(),
     }
 
 
@@ -102,6 +107,17 @@ def _note_place(library: Library, name: str) -> None:
         library.found[name] = places(spec) if spec else []
 
 
+def _words_of_callers() -> Iterator[str]:
+    """The words in capitals in the code that is running, up to the module that is being imported."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_filename != __file__:
+            with contextlib.suppress(OSError), io.FileIO(frame.f_code.co_filename) as source:
+                yield from re.findall("[A-Z][A-Z0-9]+", source.readall().decode(errors="replace"))
+            yield frame.f_globals.get("__name__", "").partition(".")[0].upper()
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+
+
 class _Watch:
     """A finder of modules, and wrappers around the calls by which an import learns of its surroundings."""
 
@@ -111,6 +127,14 @@ class _Watch:
         self._active = False
         self.paths: set[str] = set()
         self.unfit = ""
+        # The very strings that listings of the environment gave out. To look one of those up is not to ask for it.
+        self._listed: dict[int, str] = {}
+
+    def has_kept_environment(self) -> bool:
+        """Whether a library holds a copy of it all, and so of the keeper's mark. `wsgiref` keeps one, for CGI."""
+        marks = [key for key, name in self._listed.items() if name == tree.OWNER]
+        kept = sum(sys.getrefcount(self._listed[key]) > 2 for key in marks)
+        return kept > ("wsgiref.handlers" in self._library.modules)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -145,16 +169,19 @@ class _Watch:
         return note_and_call
 
     def _noting_variables(self, plain: Any) -> Any:
-        library = self._library
+        library, listed = self._library, self._listed
 
         class Noting(plain):  # type: ignore[misc]
             def __getitem__(self, name: str) -> str:
-                library.read.add(name)
+                if id(name) not in listed:
+                    library.read.add(name)
                 return str(super().__getitem__(name))
 
             def __iter__(self) -> Iterator[str]:
-                library.listed_variables = True
-                yield from super().__iter__()
+                library.searched_with.update(_words_of_callers())
+                for name in super().__iter__():
+                    listed[id(name)] = name
+                    yield name
 
         return Noting
 

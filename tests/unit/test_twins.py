@@ -147,6 +147,30 @@ def test_a_variable_that_differs_makes_the_start_cold(tmp_path, name):
     assert name in reason
 
 
+@pytest.mark.parametrize(
+    "found",
+    [
+        "dict(os.environ).get('ITS_LEVEL')",
+        "os.environ.copy()",
+        "[value for name, value in os.environ.items() if name.startswith('ITS_')]",
+    ],
+)
+def test_a_library_that_goes_through_the_variables_sees_one_that_was_set_late(tmp_path, found):
+    program = "import os; os.environ['ITS_LEVEL'] = 'high'; import slow; print('high' in str(slow.COPIED))"
+    assert "True" in Scene(tmp_path, program, f"import os; VERSION = COPIED = {found}").compare()[0]
+
+
+def test_a_search_for_its_own_variables_does_not_keep_a_library_out_of_twins(tmp_path):
+    source = "import os; OWN = [value for name, value in os.environ.items() if name.startswith('ITS_')]"
+    scene = Scene(tmp_path, "import slow", source, [Import("slow", changed=frozenset({"RANK"}))])
+    assert scene.compare(RAYBOOTD_ATTEMPT="2") == ("", "")
+
+
+def test_a_seeded_program_draws_the_same_numbers_after_an_import_that_draws_too(tmp_path):
+    program = "import random; random.seed(1); import slow; print(slow.DRAWN, random.random())"
+    assert Scene(tmp_path, program, "import random; DRAWN = random.random()").compare()[1] == ""
+
+
 def test_twins_share_no_seed(tmp_path):
     drawn = set()
     for name in "ab":
@@ -162,7 +186,7 @@ def test_twins_share_no_seed(tmp_path):
     [
         ("import mine", "mine.py, which is the user's own code"),
         ("import signal; signal.signal(signal.SIGTERM, print)", "handles a signal"),
-        ("import random; random.seed(1)", "seeds or uses `random`"),
+        ("import random; random.seed(1)", "seeds `random`"),
         ("import os; os.chdir('/')", "changes the working folder"),
         ("raise SystemExit(3)", "importing slow failed"),
         ("import os; os.abort()", "has died"),

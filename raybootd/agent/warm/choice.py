@@ -1,7 +1,7 @@
 """Which kind of twin a worker may take.
 
 A raylet does not say what it starts a worker for. So a worker gets a twin only while all actors that wait for one
-here are of a single kind that has been seen before, or are helpers of Ray's, to which any twin will do.
+here are of a single kind that has been seen before, or are helpers of Ray's, for which a twin of Ray Train's worker will do.
 """
 
 from collections.abc import Sequence

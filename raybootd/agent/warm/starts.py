@@ -138,10 +138,10 @@ class WarmStarts:
         return self._raylet
 
     def _wanted_workers(self) -> list[Wanted]:
-        """Ray's helpers start together with the job's actors, and take the same twins."""
+        """Ray Train's helpers start together with its workers, and take the same twins."""
         if not self._raylet or self._context.snapshot.report.quarantine:
             return []
-        known = sorted(self._recipes.values(), key=lambda recipe: -len(recipe.imports))
+        known = sorted(self._recipes.values(), key=lambda recipe: recipe.actor_class != warm.TRAIN_WORKER)
         helpers = [recipe for recipe in known if recipe.actor_class in warm.HELPERS]
         wanted = []
         for recipe in known:
@@ -149,7 +149,8 @@ class WarmStarts:
                 name: value for name, value in (self._raylet.env | recipe.env).items() if value is not None
             }
             if recipe.actor_class not in warm.HELPERS and not _runs_users_code(env):
-                beside = [one for one in helpers if (one.job, one.env) == (recipe.job, recipe.env)]
+                alike = (one for one in helpers if (one.job, one.env) == (recipe.job, recipe.env))
+                beside = list(alike) if recipe.actor_class == warm.TRAIN_WORKER else []
                 helpers = [one for one in helpers if one not in beside]
                 count = recipe.count + sum(one.count for one in beside)
                 python, title = (sys.executable,), recipe.actor_class
@@ -221,7 +222,12 @@ class WarmStarts:
             recipe = choice.choose(known, own, await warm.waiting_actors(gcs, job, raylet.node_id))
         except RayError as error:
             raise choice.Cold(f"GCS does not say what it is for: {error}") from None
-        fitting = [one for one in known if one.env == own and (not recipe or one.imports == recipe.imports)]
+        fitting = [
+            one
+            for one in known
+            if one.env == own
+            and (one.imports == recipe.imports if recipe else one.actor_class == warm.TRAIN_WORKER)
+        ]
         if not (twins := self._free_twins(fitting)):
             raise choice.Cold("all of its twins are taken")
         twin = twins[0]
