@@ -47,6 +47,8 @@ class WaitingActor(NamedTuple):
     actor_class: str
     # What Ray will set OMP_NUM_THREADS to.
     threads: str
+    # The id of the process that has made it.
+    owner: str = ""
 
 
 @functools.cache
@@ -74,6 +76,17 @@ def is_worth_a_twin(imports: Iterable[_Import]) -> bool:
     """Ray's core and the standard library alone take too little time for a twin's memory."""
     modules = (one.module for one in imports if not is_standard(one.module))
     return any(module.partition(".")[0] != "ray" or _SLOW_PARTS.match(module) for module in modules)
+
+
+def run_of(waiting: Iterable[WaitingActor]) -> str:
+    """The run of Ray Train that those actors are for, as its controller's id. Empty unless there is just one."""
+    owners = {actor.owner for actor in waiting if actor.actor_class == TRAIN_WORKER}
+    return owners.pop() if len(owners) == 1 else ""
+
+
+def is_folder_of_a_run(folder: str, ray_logs: Path) -> bool:
+    """Ray Train moves each worker of a run there, before it loads the training function."""
+    return Path(folder).parent == ray_logs.resolve().with_name("artifacts")
 
 
 def actor_of(pid: int, ray_logs: Path) -> tuple[str, str] | None:
@@ -109,7 +122,8 @@ async def waiting_actors(server: Rpc, job: str, node_id: str) -> list[WaitingAct
 
 def _waiting(row: Any) -> WaitingActor:
     cpus = (amount for name, amount in row.required_resources.items() if _CPU.fullmatch(name))
-    return WaitingActor(row.class_name, str(max(1, math.floor(max(cpus, default=1)))))
+    threads = max(1, math.floor(max(cpus, default=1)))
+    return WaitingActor(row.class_name, str(threads), row.owner_address.worker_id.hex())
 
 
 async def read_recipes(server: Rpc, known_version: bytes) -> tuple[bytes, bytes | None]:

@@ -13,7 +13,7 @@ import socket
 import sys
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
-from typing import Any, NoReturn, TypedDict
+from typing import Any, NoReturn, NotRequired, TypedDict
 
 from raybootd.keeper import tree, wire
 from raybootd.warm import hidden, loading, process, variables, worker
@@ -31,6 +31,8 @@ class Import(TypedDict):
     changed: list[str]
     threads: str | None
     folders: list[str]
+    # The folder of the order's run of Ray Train, if they had moved there.
+    working_folder: str | None
 
 
 class Order(TypedDict):
@@ -40,6 +42,7 @@ class Order(TypedDict):
     imports: list[Import]
     # A worker's twin is asked by the process that Ray has started, and the driver's by the keeper.
     is_worker: bool
+    run: str
 
 
 class Start(TypedDict):
@@ -47,6 +50,8 @@ class Start(TypedDict):
     env: dict[str, str]
     # It is one of Ray's helpers, which run none of the user's code.
     is_helper: bool
+    # The run of Ray Train that it is for, if that is known.
+    run: NotRequired[str]
 
 
 def wait_for_a_start() -> tuple[str, dict[str, Any]]:
@@ -95,6 +100,9 @@ class _Twin:
             if select.select([self._agent], [], [], 0)[0]:
                 os._exit(0)
             hidden.set_variable(variables.THREADS, wanted["threads"])
+            if folder := wanted["working_folder"]:
+                os.makedirs(folder, exist_ok=True)
+                os.chdir(folder)
             try:
                 library = loading.load(wanted["module"], wanted["names"])
             except loading.Unfit as unfit:
@@ -167,13 +175,16 @@ class _Twin:
         if any(_names_in(folder) != names for folder, names in self._installed.items()):
             return "a package has been installed or removed"
         changed = variables.differing(self._env, start["env"])
-        if os.getcwd() != self._python.env[variables.FOLDER]:
-            changed.add(variables.FOLDER)
-        checks = (
-            library.reads_any(changed) or library.finds_other_modules(sys.path) or library.changed_file()
-            for library in (self._python, *self._libraries)
-        )
-        return next(filter(None, checks), "")
+        home = self._python.env[variables.FOLDER]
+        for library in (self._python, *self._libraries):
+            if library.env[variables.FOLDER] == home:
+                has_moved = os.getcwd() != home
+            else:
+                has_moved = not start["is_helper"] and start.get("run") != self._order["run"]
+            read = library.reads_any(changed | {variables.FOLDER} if has_moved else changed)
+            if reason := read or library.finds_other_modules(sys.path) or library.changed_file():
+                return reason
+        return ""
 
 
 def _names_in(folder: str) -> set[str]:

@@ -29,7 +29,7 @@ def start() -> None:
         wire.send(agent, {"start": this})
         if offer := wire.receive(agent)[0]:
             with wire.connect(offer["twin"], TWIN_LIMIT) as twin:
-                _hand_over(twin, this | {"is_helper": offer["is_helper"]})
+                _hand_over(twin, this | offer["start"])
     report_imports()
 
 
@@ -71,9 +71,11 @@ class _Reporter:
         if os.getpid() != self._pid or not _is_outermost_import(sys._getframe(1)):
             return
         self._reported.add(name)
+        now = surroundings()
         seen = {
             "module": name,
-            "changed": sorted(variables.differing(self._env, surroundings())),
+            "changed": sorted(variables.differing(self._env, now)),
+            "working_folder": now.get(variables.FOLDER),
             "threads": os.environ.get(variables.THREADS),
             "folders": [
                 folder for folder in sys.path if isinstance(folder, str) and folder not in self._path

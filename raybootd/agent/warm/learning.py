@@ -25,6 +25,7 @@ class _Worker:
     imports: list[Import] = field(default_factory=list)
     # Its job and its class, once it is an actor.
     actor: tuple[str, str] | None = None
+    run: tuple[float, str] = (0, "")
 
 
 class Learning:
@@ -34,6 +35,10 @@ class Learning:
 
     def started(self, pid: int, overlay: dict[str, str | None], env: dict[str, str]) -> None:
         self._workers[pid] = _Worker(overlay, env.get(variables.THREADS), time.monotonic() + SETTLED_AFTER)
+
+    def may_be_of_run(self, pid: int, run: str) -> None:
+        if run and (worker := self._workers.get(pid)):
+            worker.run = time.time(), run
 
     def imported(self, pid: int, wanted: Import) -> None:
         if worker := self._workers.get(pid):
@@ -49,11 +54,20 @@ class Learning:
             elif time.monotonic() >= worker.counts_from and warm.is_worth_a_twin(worker.imports):
                 worker.actor = worker.actor or warm.actor_of(pid, ray_logs)
                 if worker.actor:
-                    found.append(self._recipe(worker, *worker.actor))
+                    found.append(self._recipe(worker, ray_logs, *worker.actor))
         counts = Counter(recipe.key for recipe in found)
         return [replace(recipe, count=counts[recipe.key]) for recipe in found]
 
-    def _recipe(self, worker: _Worker, job: str, actor_class: str) -> Recipe:
-        imports = tuple(worker.imports)
+    def _recipe(self, worker: _Worker, ray_logs: Path, job: str, actor_class: str) -> Recipe:
+        run = worker.run if actor_class == warm.TRAIN_WORKER else (0, "")
+        # No other change of folder is sure to be the same for the next actor.
+        imports = tuple(
+            replace(one, changed=one.changed - {variables.FOLDER})
+            if run[1] and warm.is_folder_of_a_run(one.working_folder or "", ray_logs)
+            else replace(one, working_folder=None)
+            for one in worker.imports
+        )
         given = (wanted.threads for wanted in imports if wanted.threads != worker.own_threads)
-        return Recipe(job * self._by_job, actor_class, worker.env, next(given, None), imports, 1, time.time())
+        return Recipe(
+            job * self._by_job, actor_class, worker.env, next(given, None), imports, 1, time.time(), run
+        )

@@ -20,6 +20,7 @@ class Import(Struct, frozen=True):
     changed: frozenset[str] = frozenset()
     threads: str | None = None
     folders: frozenset[str] = frozenset()
+    working_folder: str | None = None
 
 
 class Recipe(Struct, frozen=True):
@@ -33,6 +34,8 @@ class Recipe(Struct, frozen=True):
     # The most of them that one node has had at once, and the wall time at which a node last had one.
     count: int
     seen: float
+    # When the run of Ray Train was first seen whose working folder stands in the imports, and that run.
+    run: tuple[float, str] = (0, "")
 
     @property
     def key(self) -> str:
@@ -53,6 +56,8 @@ def merged(known: Recipes, more: Iterable[Recipe], now: float) -> Recipes:
 
 
 def _both(one: Recipe, other: Recipe) -> Recipe:
+    if one.run[1] != other.run[1]:
+        return max(one, other, key=lambda recipe: recipe.run)
     imports = {wanted.module: wanted for wanted in one.imports}
     for wanted in other.imports:
         first = imports.get(wanted.module, wanted)
@@ -60,7 +65,13 @@ def _both(one: Recipe, other: Recipe) -> Recipe:
             first, changed=first.changed | wanted.changed, folders=first.folders | wanted.folders
         )
     seen = other.seen if other.seen > one.seen + KEPT_FOR / 5 else one.seen
-    return replace(one, imports=tuple(imports.values()), count=max(one.count, other.count), seen=seen)
+    return replace(
+        one,
+        imports=tuple(imports.values()),
+        count=max(one.count, other.count),
+        seen=seen,
+        run=min(one.run, other.run),
+    )
 
 
 def encode(recipes: Recipes) -> bytes:

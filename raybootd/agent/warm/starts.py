@@ -37,6 +37,8 @@ READS_A_SECOND = 20
 SAID_FOR = 60.0
 # A start that was offered a twin has called it by then.
 OFFER_LIMIT = 15.0
+# A cold worker needs longer than this to become its actor.
+TOGETHER = 0.2
 DRIVER = "the command"
 
 
@@ -56,6 +58,7 @@ class WarmStarts:
         self._shared: tuple[bytes, Recipes] = b"", {}
         self._raylet: _Raylet | None = None
         self._lane = Lane()
+        self._unasked: dict[str, list[int]] = {}
         self._said: dict[str, float] = {}
         self.counts = Counter(
             {(process, kind): 0 for process in ("worker", "driver") for kind in ("warm", "cold")}
@@ -155,7 +158,17 @@ class WarmStarts:
                 count = recipe.count + sum(one.count for one in beside)
                 python, title = (sys.executable,), recipe.actor_class
                 wanted.append(
-                    Wanted(recipe.key, title, count, python, warm.worker_script(), None, env, recipe.imports)
+                    Wanted(
+                        recipe.key,
+                        title,
+                        count,
+                        python,
+                        warm.worker_script(),
+                        None,
+                        env,
+                        recipe.imports,
+                        recipe.run[1],
+                    )
                 )
         return wanted
 
@@ -217,9 +230,13 @@ class WarmStarts:
         self._learning.started(pid, own, env)
         known = [recipe for recipe in self._recipes.values() if recipe.job in ("", job)]
         if not job or not self._free_twins([recipe for recipe in known if recipe.env == own]):
+            if job:
+                self._context.start(self._learn_run(pid, gcs, job, raylet.node_id))
             raise choice.Cold("no twin is ready for its job and runtime environment")
         try:
-            recipe = choice.choose(known, own, await warm.waiting_actors(gcs, job, raylet.node_id))
+            waiting = await warm.waiting_actors(gcs, job, raylet.node_id)
+            self._learning.may_be_of_run(pid, run := warm.run_of(waiting))
+            recipe = choice.choose(known, own, waiting)
         except RayError as error:
             raise choice.Cold(f"GCS does not say what it is for: {error}") from None
         fitting = [
@@ -233,8 +250,20 @@ class WarmStarts:
         twin = twins[0]
         title, successor = f"a worker for {recipe.actor_class if recipe else 'a helper of Ray'}", twin.pid
         self._learning.started(successor, own, env)
+        self._learning.may_be_of_run(successor, run)
         self._offer(twin, functools.partial(self._count, "worker", title))
-        return {"twin": twin.socket, "is_helper": recipe is None}
+        return {"twin": twin.socket, "start": {"is_helper": recipe is None, "run": run}}
+
+    async def _learn_run(self, pid: int, gcs: Rpc, job: str, node_id: str) -> None:
+        """Workers that start together share one question to GCS."""
+        self._unasked.setdefault(job, []).append(pid)
+        if len(self._unasked[job]) == 1:
+            await asyncio.sleep(TOGETHER)
+            pids = self._unasked.pop(job)
+            with contextlib.suppress(RayError):
+                run = warm.run_of(await warm.waiting_actors(gcs, job, node_id))
+                for one in pids:
+                    self._learning.may_be_of_run(one, run)
 
     def _free_twins(self, of: list[Recipe]) -> list[Twin]:
         keys = {recipe.key for recipe in of}

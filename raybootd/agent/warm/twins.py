@@ -48,6 +48,7 @@ class Wanted:
     arguments: tuple[str, ...] | None
     env: dict[str, str]
     imports: tuple[Import, ...]
+    run: str = ""
 
     def argv(self) -> list[str]:
         """The driver's twin takes as much room as the command, whose words it will show in their place."""
@@ -92,11 +93,10 @@ class Twins:
         kinds = {one.key: one for one in wanted}
         for twin in [twin for twin in self.all if twin.answer is None]:
             kind = kinds.get(twin.wanted.key)
-            if (
-                not kind
-                or kind.imports != twin.wanted.imports
-                or variables.overlay(kind.env, twin.wanted.env)
-            ):
+            if not kind or (kind.imports, kind.run) != (twin.wanted.imports, twin.wanted.run):
+                self.end(twin)
+            elif other := variables.overlay(kind.env, twin.wanted.env):
+                self._say(f"twins of {kind.title} are made anew, since {', '.join(other)} has changed")
                 self.end(twin)
         for notes in (self._fit, self._failures, self._sizes):
             for key in notes.keys() - kinds.keys():
@@ -163,7 +163,7 @@ class Twins:
         wanted = twin.wanted
         imports = msgspec.to_builtins(wanted.imports[: self._fit.get(wanted.key)])
         order = {"socket": twin.socket, "script": wanted.script, "is_worker": wanted.arguments is None}
-        twin.link.write(json.dumps(order | {"imports": imports}).encode() + b"\n")
+        twin.link.write(json.dumps(order | {"imports": imports, "run": wanted.run}).encode() + b"\n")
         while line := await reader.readline():
             match news := json.loads(line):
                 case {"pid": int(pid)}:
