@@ -16,6 +16,7 @@ from raybootd.rayctl import dashboard_calls, internals
 _SETUP_WORKER = re.compile(rf'("[^"]*{internals.SETUP_WORKER}"|[^ "]*{internals.SETUP_WORKER})(?= )')
 # TLS passes an object through a great many small buffers. By default jemalloc does not cut those from large pieces
 # that have just been freed, and returns such pieces to the kernel at once, so each buffer costs fresh pages.
+_OF_THE_HEAD = ("AUTOSCALER_METRIC_PORT", "DASHBOARD_METRIC_PORT")
 _REUSE_MEMORY = "lg_extent_max_active_fit:64,oversize_threshold:0"
 
 
@@ -58,6 +59,9 @@ class _Children:
         # The Ray Client server forks for each client, and gRPC's fork handlers now and then crash that child.
         if runs(internals.CLIENT_SERVER):
             env.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+        # Only the head has these. Without them a node's twins stay good when it becomes head.
+        for name in _OF_THE_HEAD if is_raylet else ():
+            env.pop(name, None)
         if is_raylet and internals.ALLOCATOR in env.get("LD_PRELOAD", ""):
             env.setdefault("MALLOC_CONF", _REUSE_MEMORY)
         return (self._of_raylet(words) if is_raylet else words), env

@@ -10,6 +10,25 @@ from tests import libraries
 from tests.conftest import need_module
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
 
+# It prints its attempt, and whether it and its actor had their library loaded before they asked for it.
+NEXT_ATTEMPT = """
+import os, sys, time
+import ray, slow
+
+class Trainer:
+    def is_early(self):
+        began = time.time()
+        return __import__("slow").BEGAN < began
+
+is_early, attempt = time.time() - slow.BEGAN > 5, os.environ["RAYBOOTD_ATTEMPT"]
+ray.init()
+here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+trainer = ray.remote(num_cpus=1, label_selector=here)(Trainer).remote()
+print(attempt, is_early, ray.get(trainer.is_early.remote()), flush=True)
+time.sleep(0 if int(attempt) else 3600)
+sys.exit(7)
+"""
+
 
 def metric(host, name):
     found = re.search(rf"^raybootd_{re.escape(name)} (\S+)$", host.get("/metrics")[1], re.MULTILINE)
@@ -63,40 +82,37 @@ def test_an_actor_cannot_tell_a_warm_start_and_starts_cold_where_it_could(hosts)
     until(lambda: host.processes() == {})
 
 
-def test_ray_train_goes_on_warm_on_the_spare_and_under_the_next_head(hosts):
-    need_module("torch")
+def test_the_next_attempt_starts_warm_under_the_next_head(hosts):
     net = hosts(3)
+    (job := net.folder / "job.py").write_text(NEXT_ATTEMPT)
+    line = ("--nodes", "2:3", "--retries", "1", "--silence-timeout", "4s", "--log-dir", net.folder / "state")
+    env = {"PYTHONPATH": str(libraries.install(net.folder)), "RAY_enable_worker_prestart": "0"}
+    agents = net.everywhere("run", *line, *NO_DASHBOARD, "--", "python", job, env=env)
+    until(lambda: "0 False False" in agents[0].out)
+    until(lambda: all(metric(host, "twins") == 2 for host in net[1:]), 300, every=2)
+    net[0].power_off()
+    assert [agent.wait() for agent in agents[1:]] == [7, 7]
+    assert "1 True True" in agents[1].out + agents[2].out, journals(net)
+    assert [host.processes() for host in net[1:]] == [{}, {}]
+
+
+def test_ray_train_goes_on_with_warm_workers(hosts):
+    need_module("torch")
+    net = hosts(2)
     steps = net.folder / "steps"
     steps.touch()
-    line = (
-        "--nodes",
-        "2:3",
-        "--retries",
-        "1",
-        "--silence-timeout",
-        "4s",
-        "--log-dir",
-        net.folder / "state",
-        *NO_DASHBOARD,
-    )
+    line = ("--log-dir", net.folder / "state", *NO_DASHBOARD)
     agents = net.everywhere("run", *line, "--", sys.executable, JOBS / "steady_train.py", net.folder)
 
     def last_step():
         return json.loads(steps.read_text().rsplit("\n", 2)[-2])
 
-    until(lambda: steps.read_text())
-    # The worker, Ray Train's two helpers, its controller and the driver.
-    until(lambda: all(metric(host, "twins") >= 5 for host in net), 500, every=3)
+    # On a busy machine a twin has a twentieth of a core.
+    until(lambda: journals(net).count("a twin of RayTrainWorker is ready, 1 of") == 2, 600, every=3)
     before = last_step()
-    victim = next(net[int(name[4:])] for name in before["hosts"] if name != "node0")
-    (spare,) = (host for host in net if host.name not in before["hosts"])
-    victim.kill("raylet")
-    until(lambda: last_step()["began at"] != before["began at"])
-    assert warm_starts(spare) + warm_starts(victim) >= 2 - ("node0" in last_step()["hosts"])
-
-    before = last_step()
-    net[0].power_off()
+    net[1].kill("ray::RayTrainWorker")
     until(lambda: last_step()["began at"] != before["began at"])
     assert last_step()["step"] >= before["step"]
-    assert sum(warm_starts(host, "driver") for host in net[1:]) == 1
+    assert all(map(warm_starts, net)), journals(net)
+    assert "stop before" not in journals(net)
     assert not any("was started warm" in agent.err + agent.out for agent in agents)

@@ -245,7 +245,11 @@ class WarmStarts:
             if one.env == own
             and (one.imports == recipe.imports if recipe else one.actor_class == warm.TRAIN_WORKER)
         ]
-        if not (twins := self._free_twins(fitting)):
+        twins, kept_for_workers = (
+            self._free_twins(fitting),
+            0 if recipe else sum(one.count for one in fitting),
+        )
+        if len(twins) <= kept_for_workers:
             raise choice.Cold("all of its twins are taken")
         twin = twins[0]
         title, successor = f"a worker for {recipe.actor_class if recipe else 'a helper of Ray'}", twin.pid

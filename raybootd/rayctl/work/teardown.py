@@ -19,7 +19,8 @@ def install() -> None:
 
 def _has_dead_worker(group: Any) -> bool:
     status = getattr(group, names.LAST_POLL, lambda: None)()
-    return bool(status) and any(type(error).__name__ == names.DEAD_WORKER for error in status.errors.values())
+    errors = status.errors.values() if status else ()
+    return any(type(error).__name__ == names.DEAD_WORKER for error in errors)
 
 
 def _hastened(tear_down: Callable[..., Any]) -> Callable[..., Any]:
