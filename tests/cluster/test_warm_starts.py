@@ -21,7 +21,7 @@ class Trainer:
         return __import__("slow").BEGAN < began
 
 is_early, attempt = time.time() - slow.BEGAN > 5, os.environ["RAYBOOTD_ATTEMPT"]
-ray.init()
+ray.init(runtime_env={"env_vars": {"SLOW_SETTING": "of the job"}})
 here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 trainer = ray.remote(num_cpus=1, label_selector=here)(Trainer).remote()
 print(attempt, is_early, ray.get(trainer.is_early.remote()), flush=True)
@@ -86,7 +86,7 @@ def test_the_next_attempt_starts_warm_under_the_next_head(hosts):
     net = hosts(3)
     (job := net.folder / "job.py").write_text(NEXT_ATTEMPT)
     line = ("--nodes", "2:3", "--retries", "1", "--silence-timeout", "4s", "--log-dir", net.folder / "state")
-    env = {"PYTHONPATH": str(libraries.install(net.folder)), "RAY_enable_worker_prestart": "0"}
+    env = {"PYTHONPATH": str(libraries.install(net.folder))}
     agents = net.everywhere("run", *line, *NO_DASHBOARD, "--", "python", job, env=env)
     until(lambda: "0 False False" in agents[0].out)
     until(lambda: all(metric(host, "twins") == 2 for host in net[1:]), 300, every=2)
@@ -110,7 +110,8 @@ def test_ray_train_goes_on_with_warm_workers(hosts):
     # On a busy machine a twin has a twentieth of a core.
     until(lambda: journals(net).count("a twin of RayTrainWorker is ready, 1 of") == 2, 600, every=3)
     before = last_step()
-    net[1].kill("ray::RayTrainWorker")
+    worker = next(pid for pid, line in net[1].processes().items() if line.startswith("ray::RayTrainWorker"))
+    net[1].signal(worker, signal.SIGKILL)
     until(lambda: last_step()["began at"] != before["began at"])
     assert last_step()["step"] >= before["step"]
     assert all(map(warm_starts, net)), journals(net)
