@@ -1,0 +1,65 @@
+"""The steps of Ray's that raybootd cuts short, each beside Ray's own code. No cluster is started."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from raybootd.rayctl import internals, setup_worker, warm
+from raybootd.rayctl.work import names, teardown
+from tests.conftest import need_module
+
+SHOW = (
+    "import json, os, ray, sys; print(json.dumps([sys.argv, os.getcwd(), dict(os.environ)], sort_keys=True))"
+)
+TEAR_DOWN = """
+import sys, types, ray
+from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2._internal.execution.worker_group.poll import WorkerGroupPollStatus, WorkerStatus
+
+class Group(list):
+    def get_latest_poll_status(self):
+        return WorkerGroupPollStatus({0: WorkerStatus(running=False, error=self[0])})
+
+    def execute_async(self, *_, **__):
+        asked.append(type(self[0]).__name__)
+
+ray.get = lambda *_, **__: None
+for setting in ({}, {sys.argv[1]: "9"}):
+    asked = []
+    __import__("os").environ.update(setting)
+    for error in (None, ValueError(), WorkerHealthCheckFailedError("it died", OSError())):
+        _TorchBackend().on_shutdown(Group([error]), None)
+    print(*asked)
+"""
+
+
+@pytest.mark.parametrize(
+    ("context", "is_short"),
+    [
+        ({}, True),
+        ({"env_vars": {"WORDS": "a 'b' \"c\"\n"}, "command_prefix": ["cd", "/", "&&"]}, True),
+        ({"env_vars": {"WORDS": "${HOME}/x"}}, False),
+    ],
+)
+def test_a_worker_starts_as_through_rays_own_script(tmp_path, context, is_short):
+    (worker := tmp_path / "the worker.py").write_text(SHOW)
+    words = [str(worker), "--name=a b", "--language=PYTHON"]
+    words.append(f"--serialized-runtime-env-context={json.dumps(context)}")
+    rays = Path(warm.worker_script()).with_name(Path(internals.SETUP_WORKER).name)
+    ours, theirs = (
+        subprocess.check_output([sys.executable, script, *words]) for script in (setup_worker.__file__, rays)
+    )
+    assert json.loads(ours) == json.loads(theirs)
+    assert bool(setup_worker.plain_start(words)) == is_short
+
+
+def test_only_a_group_with_a_dead_worker_is_not_waited_for_and_the_users_setting_holds():
+    need_module("torch")
+    argv = [sys.executable, "-c", TEAR_DOWN, names.TEARDOWN_VARIABLE]
+    printed = subprocess.check_output(argv, env=os.environ | teardown.VARIABLES, text=True)
+    assert printed.splitlines() == ["NoneType ValueError", f"NoneType ValueError {names.DEAD_WORKER}"]
