@@ -103,10 +103,10 @@ def actor_of(pid: int, ray_logs: Path) -> tuple[str, str] | None:
 
 async def waiting_actors(server: Rpc, job: str, node_id: str) -> list[WaitingActor]:
     """Those of that job for which this node's raylet may be starting a worker. Raises RayError."""
-    gcs = Connection(server)
+    connection = Connection(server)
     replies = await asyncio.gather(
         *(
-            gcs.call(
+            connection.call(
                 names.GET_ACTORS,
                 WAITING_LIMIT,
                 limit=MOST_WAITING,
@@ -128,15 +128,15 @@ def _waiting(row: Any) -> WaitingActor:
 
 async def read_recipes(server: Rpc, known_version: bytes) -> tuple[bytes, bytes | None]:
     """Their version, and their text unless that is the known one. Raises RayError."""
-    gcs = Connection(server)
-    version = (await gcs.values(_NAMESPACE, ["version"])).get("version", b"")
+    connection = Connection(server)
+    version = (await connection.values(_NAMESPACE, ["version"])).get("version", b"")
     if version == known_version:
         return version, None
-    text = (await gcs.values(_NAMESPACE, ["recipes"])).get("recipes", b"")
+    text = (await connection.values(_NAMESPACE, ["recipes"])).get("recipes", b"")
     return version, text
 
 
 async def write_recipes(server: Rpc, text: bytes) -> None:
-    gcs = Connection(server)
+    connection = Connection(server)
     for key, value in ((b"recipes", text), (b"version", hashlib.sha256(text).digest())):
-        await gcs.call(names.KV_PUT, namespace=_NAMESPACE, key=key, value=value, overwrite=True)
+        await connection.call(names.KV_PUT, namespace=_NAMESPACE, key=key, value=value, overwrite=True)

@@ -161,7 +161,7 @@ def test_ray_knows_each_variable():
     ray = Path(importlib.util.find_spec("ray").origin).parent
     python = "".join(
         file.read_text()
-        for folder in ("_private", "dashboard", "autoscaler/_private")
+        for folder in ("_private", "dashboard", "autoscaler/_private", "train/v2/_internal")
         for file in ray.glob(f"{folder}/**/*.py")
     )
     with (
