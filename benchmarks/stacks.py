@@ -10,7 +10,6 @@ from tests.hosts import NO_DASHBOARD, RAYBOOTD, Net, until
 
 ROUNDS = 7
 HOSTS = 16
-# It is silent and touches no file, so the watch has to read a stack at every look. That is the dearest case.
 JOB = """
 import itertools, time, ray
 ray.init()
@@ -23,9 +22,35 @@ def train():
 ranks = [node["Labels"]["raybootd/rank"] for node in ray.nodes() if node["Alive"]]
 ray.get([train.options(label_selector={"raybootd/rank": rank}).remote() for rank in ranks])
 """
-# An agent's own time, and that of each py-spy that it has started.
-CPU_SECONDS = "import sys, psutil; print(sum(psutil.Process(int(sys.argv[1])).cpu_times()[:4]))"
-WINDOW = 4 * LOOK_PERIOD
+# The machine's speed varies far more than the watch costs. So each step asks the kernel how long it waited for a core.
+COMPUTES = """
+import json, os, statistics, sys, time, ray
+ray.init(include_dashboard=False)
+
+@ray.remote(num_cpus=0)
+def compute(seconds, *words):
+    def waited():
+        with open("/proc/thread-self/schedstat") as times:
+            return int(times.read().split()[1]) / 1e9
+
+    before = waited()
+    for _ in range(int(seconds)):
+        until = time.monotonic() + 1
+        while time.monotonic() < until:
+            pass
+        if words:
+            print(*words)
+    return 100 * (waited() - before) / seconds
+
+def window(tasks):
+    return statistics.mean(ray.get([compute.remote(float(sys.argv[1]), *sys.argv[2:]) for _ in range(tasks)]))
+
+cores = os.cpu_count()
+window(cores)
+loads = {"a core is free": cores - 1, "none is free": cores}
+print(json.dumps({load: [window(tasks) for _ in range(3)] for load, tasks in loads.items()}))
+"""
+WINDOW = 3 * LOOK_PERIOD
 
 
 def busy_workers(net: Net) -> int:
@@ -52,34 +77,22 @@ def time_stacks() -> dict:
 
 
 def cost_of_the_watch() -> dict:
-    """The same job on one host, watched at each look, and not looked at since --progress tells its steps."""
-    with Net(1) as watched, Net(1) as unwatched:
-        watched.everywhere("run", *NO_DASHBOARD, "--", sys.executable, "-c", JOB)
-        printing = JOB.replace("time.sleep(0.5)", "time.sleep(0.5); print('step', step)")
-        unwatched.everywhere(
-            "run", *NO_DASHBOARD, "--progress", "^step ", "--", sys.executable, "-c", printing
-        )
-        watched[0].raybootd("wait")
-        unwatched[0].raybootd("wait")
-        until(lambda: busy_workers(watched) == busy_workers(unwatched) == 1, every=2)
-        agents = {"without steps": watched[0], "with steps": unwatched[0]}
-        pids = {name: host.pid("agent") for name, host in agents.items()}
-
-        def used() -> dict[str, float]:
-            return {
-                name: float(host.run(sys.executable, "-c", CPU_SECONDS, pids[name]).stdout)
-                for name, host in agents.items()
-            }
-
-        rounds, before = [], used()
-        for _ in range(ROUNDS):
-            time.sleep(WINDOW)
-            now = used()
-            share = {name: (now[name] - before[name]) / WINDOW * 100 for name in agents}
-            rounds.append(share | {"the watch": share["without steps"] - share["with steps"]})
-            before = now
-    return spreads(rounds)
+    """The same job, looked at every few seconds, not looked at since its steps are known, and under plain Ray."""
+    job = (sys.executable, "-c", COMPUTES, WINDOW)
+    lines = {
+        "without steps": (RAYBOOTD, "run", *NO_DASHBOARD, "--", *job),
+        "with steps": (RAYBOOTD, "run", *NO_DASHBOARD, "--progress", "^step", "--", *job, "step"),
+        "plain Ray": job,
+    }
+    found = {}
+    for name, line in lines.items():
+        with Net(1) as net:
+            waits = json.loads(net[0].run(*line).stdout.splitlines()[-1])
+        found[name] = {load: spread(percents) for load, percents in waits.items()}
+    return found
 
 
 if __name__ == "__main__":
-    save("stacks", {f"on {HOSTS} hosts": time_stacks(), "percent of a core": cost_of_the_watch()})
+    save(
+        "stacks", {f"on {HOSTS} hosts": time_stacks(), "percent of a step spent waiting": cost_of_the_watch()}
+    )
