@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test check docs proto simulate guards other-rays verl lock image
+.PHONY: demo test test-long check docs proto simulate guards other-rays verl lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
 	$(BIN)/python tests/rigs/offline $(BIN)/raybootd run --local 3 -- python examples/hello.py
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not long' $(ARGS)
+
+test-long: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check

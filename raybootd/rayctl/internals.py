@@ -350,7 +350,9 @@ def is_importable(name: str) -> bool:
         found = importlib.import_module(module)
         for attribute in path.split("."):
             found = getattr(found, attribute)
-    except (ImportError, AttributeError):
+    except ImportError:
+        return is_in_source(name)  # Ray Train needs libraries that may not be installed
+    except AttributeError:
         return False
     return True
 

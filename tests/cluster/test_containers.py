@@ -108,6 +108,7 @@ def test_the_kernels_out_of_memory_killer_is_named(net):
     assert run.last_line.endswith("the command was killed by SIGKILL from the kernel's out-of-memory killer")
 
 
+@pytest.mark.long
 def test_the_jobs_command_runs_again_after_an_eviction_even_of_the_head(net):
     """podman plays the kubelet and the Job's controller, with the manifest's own arguments and hook."""
     node = container_of("job.yaml")

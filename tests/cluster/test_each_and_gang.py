@@ -112,6 +112,7 @@ def test_a_gang_that_fails_or_does_not_fit_leaves_nothing_reserved(net):
     assert sleepers(net) == [["sleep 901"]] * 2
 
 
+@pytest.mark.long
 def test_torchrun_grows_from_two_to_three_when_a_node_joins(net):
     need_module("torch")
     torchrun = "torchrun --nnodes 2:3 --max-restarts 5 --rdzv-backend c10d --rdzv-id g --rdzv-conf last_call_timeout=1"
@@ -132,6 +133,7 @@ def test_torchrun_grows_from_two_to_three_when_a_node_joins(net):
     assert gang.out.count("world of 3: 6") == 3
 
 
+@pytest.mark.long
 def test_a_dead_host_ends_each_moves_its_replica_and_is_reported_missing(net):
     if len(net[0].status()["nodes"]) < 4:
         net[3].start(*LINE)

@@ -15,6 +15,8 @@ from raybootd import __version__
 from tests.conftest import lacking, need, need_module, open_net
 from tests.hosts import JOBS, ROOT, SMALL, restarts
 
+pytestmark = pytest.mark.long
+
 WHEELS = ROOT / ".tools" / "wheels"
 VENV = "/opt/raybootd"
 SETTINGS = {

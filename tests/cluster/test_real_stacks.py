@@ -63,6 +63,7 @@ class TestAStandingCluster:
         need_module("pyarrow")
         assert "sum: 332833500" in net[1].raybootd("exec", "--", "python", EXAMPLES / "data.py").stdout
 
+    @pytest.mark.long
     def test_serve(self, net):
         deploy = f"cd {EXAMPLES}; {RAYBOOTD} exec -- serve run --non-blocking --working-dir . serve_app:app"
         net[1].sh(deploy)
@@ -70,6 +71,7 @@ class TestAStandingCluster:
         assert until(lambda: net[2].get("/", "http://127.0.0.1:8000")[1]).startswith("hello from node")
 
 
+@pytest.mark.long
 def test_train_and_its_checkpoints_across_hosts_encrypted_with_no_flag_but_the_peers(hosts):
     need_module("torch")
     net = hosts(3)

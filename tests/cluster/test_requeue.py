@@ -174,6 +174,7 @@ def test_a_job_that_never_progresses_gets_two_allocations(slurm):
     assert (job.ended(), "no progress in two allocations" in job.read()) == (69, True)
 
 
+@pytest.mark.long
 def test_a_job_whose_node_fails_goes_on_without_it(slurm):
     """This one comes last, since its host stays off."""
     job = LongJob(slurm, "-N2", command="bash job.sh 1")

@@ -13,6 +13,8 @@ from raybootd.rayctl.environment import ray_version
 from tests.conftest import need, need_module, need_store, open_net
 from tests.hosts import RAYBOOTD, ROOT, SMALL, until
 
+pytestmark = pytest.mark.long
+
 PAGE = (ROOT / "docs" / "runbook.md").read_text()
 ASK_FOR_EVER = """
 import time, urllib.request

@@ -38,6 +38,7 @@ def capture(net):
     seen += [name for name, word in WORDS.items() if word.encode() in packets]
 
 
+@pytest.mark.long
 def test_without_it_the_capture_shows_the_token_the_data_and_the_messages(hosts):
     need("tcpdump", root=True)
     net = hosts(2)

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests import libraries
 from tests.conftest import need_module
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
@@ -96,6 +98,7 @@ def test_the_next_attempt_starts_warm_under_the_next_head(hosts):
     assert [host.processes() for host in net[1:]] == [{}, {}]
 
 
+@pytest.mark.long
 def test_ray_train_goes_on_with_warm_workers(hosts):
     need_module("torch")
     net = hosts(2)

@@ -120,7 +120,8 @@ def test_a_submitted_job_outlives_a_handover_and_a_short_cut_and_then_the_loss_o
         return sorted(line.split()[:2] for line in (net.folder / name).read_text().splitlines())
 
     submit(net[0], "stranded", f"python {JOBS / 'stranded.py'} node2 {net.folder} {' '.join(kinds)}")
-    until(lambda: said("began") == [[kind, "node2"] for kind in kinds])
+    until(lambda: len(said("began")) == len(kinds))
+    assert said("began") == [[kind, "node2"] for kind in kinds]
     net[0].raybootd("handover", "node1")
     net.until_ready(asked=1, also=lambda status: status["head"] == "node1")
     net.login.sh("cut-off 2; sleep 6; reconnect 2")

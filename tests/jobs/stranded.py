@@ -39,6 +39,11 @@ def on(name):
         time.sleep(0.5)
 
 
+def await_victim():
+    while ray.get(ray.remote(lambda: socket.gethostname()).options(**there).remote()) != victim:
+        time.sleep(0.2)
+
+
 def task():
     return ray.get(ray.remote(work).options(**there).remote("task"))
 
@@ -81,9 +86,10 @@ def report(kind):
 
 ray.init()
 there = on(victim)
-# This raylet may not have heard of that node yet.
-while ray.get(ray.remote(lambda: socket.gethostname()).options(**there).remote()) != victim:
-    time.sleep(0.2)
+# A raylet that has not heard of that node yet would place the work elsewhere, and any of them may be asked.
+await_victim()
+for name in {node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]} - {victim}:
+    ray.get(ray.remote(await_victim).options(**on(name)).remote())
 # It matches both of Ray's nodes on a head's host, of which only one outlives a handover.
 beside = {"num_cpus": 0, "label_selector": {"raybootd/name": socket.gethostname()}}
 bystanders = [
