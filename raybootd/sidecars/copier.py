@@ -30,7 +30,6 @@ REWRITE_RATE = 50 << 20
 PART = 128 << 20
 _LOG = re.compile(r"(.*\.(?P<text>log|out|err|jsonl)|[^.]*)(\.[\d_-]+)?", re.DOTALL)
 _MOST_FAILED_WRITES = 10
-_COMPARED = 1 << 20
 
 # A prefix, and a log's inode or another file's path from its folder.
 Key = tuple[str, int | str]
@@ -200,9 +199,10 @@ class Copier:
 
     def _copy_whole(self, key: Key, name: str, source: BinaryIO, found: os.stat_result, flush: bool) -> bool:
         if (copy := self._copies.get(key)) is None:
-            # An index from an earlier release knows every file by its inode.
+            # An index from an earlier release knows every file by its inode. Ray writes its own state anew
+            # every few seconds, which must not replace what that release has stored.
             copy = self._copies.pop((key[0], found.st_ino), None)
-            if copy and copy.name.rsplit("~", 1)[0] == name and self._begins_with(source, copy):
+            if copy and copy.name.rsplit("~", 1)[0] == name and not ray_files.is_chatter(str(key[1])):
                 self._remember(key, copy)
             else:
                 copy = self._begin(key, name, source, 0, resumes=False)
@@ -212,11 +212,6 @@ class Copier:
         self.bytes_written += self._destination.write(copy.name, source, 0, found.st_size, anew=True)
         copy.size, copy.changed_ns, copy.written_at = found.st_size, found.st_mtime_ns, time.monotonic()
         return True
-
-    def _begins_with(self, source: BinaryIO, copy: _Copy) -> bool:
-        """Then replacing the copy loses nothing of it."""
-        size = min(self._destination.size(copy.name) or 0, _COMPARED)
-        return not size or self._destination.read(copy.name, 0, size) == os.pread(source.fileno(), size, 0)
 
     def _is_due(self, copy: _Copy, found: os.stat_result) -> bool:
         wait = copy.size / REWRITE_RATE if self._destination.appends else REWRITE_AFTER

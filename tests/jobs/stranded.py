@@ -39,11 +39,6 @@ def on(name):
         time.sleep(0.5)
 
 
-def await_victim():
-    while ray.get(ray.remote(lambda: socket.gethostname()).options(**there).remote()) != victim:
-        time.sleep(0.2)
-
-
 def task():
     return ray.get(ray.remote(work).options(**there).remote("task"))
 
@@ -58,7 +53,9 @@ def actor():
         def call(self):
             return work("actor")
 
-    made = ray.remote(Actor).options(max_restarts=1, max_task_retries=1, **there).remote()
+    # Ray places an actor that asks for nothing at random, whatever its soft affinity says.
+    options = there | {"num_cpus": 0.01, "max_restarts": 1, "max_task_retries": 1}
+    made = ray.remote(Actor).options(**options).remote()
     return ray.get(made.call.remote())
 
 
@@ -86,10 +83,9 @@ def report(kind):
 
 ray.init()
 there = on(victim)
-# A raylet that has not heard of that node yet would place the work elsewhere, and any of them may be asked.
-await_victim()
-for name in {node["NodeManagerHostname"] for node in ray.nodes() if node["Alive"]} - {victim}:
-    ray.get(ray.remote(await_victim).options(**on(name)).remote())
+# This raylet may not have heard of that node yet.
+while ray.get(ray.remote(lambda: socket.gethostname()).options(**there).remote()) != victim:
+    time.sleep(0.2)
 # It matches both of Ray's nodes on a head's host, of which only one outlives a handover.
 beside = {"num_cpus": 0, "label_selector": {"raybootd/name": socket.gethostname()}}
 bystanders = [
