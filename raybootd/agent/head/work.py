@@ -28,7 +28,7 @@ class Work:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._reader: tuple[Session, WorkReader] | None = None
+        self._reader: tuple[tuple[Session, str], WorkReader] | None = None
         self._output_read: int | None = None
         self.handlers: Handlers = {
             ReadWork: lambda effect: context.start(self._read(effect), "work"),
@@ -44,9 +44,11 @@ class Work:
         from raybootd.rayctl.work.reader import WorkReader
 
         context, pattern = self._context, self._context.plan.settings.progress
-        if self._reader is None or self._reader[0] != effect.session:
+        # After a change of the secret, Ray's token changes too.
+        access = effect.session, context.keys.ray_token
+        if self._reader is None or self._reader[0] != access:
             self._close()
-            self._reader = effect.session, WorkReader(self._gcs(effect.session), pattern)
+            self._reader = access, WorkReader(self._gcs(effect.session), pattern)
             context.start(self._close_when_deposed(), "work reader")
         reader = self._reader[1]
         if pattern and context.plan.mode == "run":
