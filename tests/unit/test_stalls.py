@@ -292,7 +292,7 @@ def steps(monkeypatch):
     """The jobs' steps come from --progress, each after `steps.seconds`."""
 
     class Steps:
-        seconds, count, last, lag = 2.0, 0, None, 0.0
+        seconds, count, last, lag, source = 2.0, 0, None, 0.0, "pattern"
 
     def as_observed(job, gcs, plain=Job.as_observed):
         world = job.world
@@ -300,7 +300,7 @@ def steps(monkeypatch):
         while Steps.last + Steps.seconds <= (job.stood_since or world.now - Steps.lag):
             Steps.count, Steps.last = Steps.count + 1, Steps.last + Steps.seconds
         known = {"steps": Steps.count, "stepped": Steps.last, "known_until": world.now - Steps.lag}
-        return replace(plain(job, gcs), step_source="pattern", **known)
+        return replace(plain(job, gcs), step_source=Steps.source, **known)
 
     monkeypatch.setattr(Job, "as_observed", as_observed)
     return Steps
@@ -360,6 +360,19 @@ def test_steps_that_are_known_late_or_come_seldom_are_no_stall(steps, seconds, l
     steps.lag, world.stacks = lag, {host.name: waiting(host.name) for host in world.hosts}
     world.pass_time(340)
     assert (said(world, "nothing has moved"), [code for code, _ in exits(world)]) == ([], [0, 0, 0])
+
+
+def test_health_checks_that_are_still_answered_do_not_put_off_the_first_word(steps):
+    steps.source = "tasks"
+    world, _ = formed(mode="run", command_seconds=300, stall_timeout=60)
+    world.stacks = {host: replace(waiting(host), takes_calls=True) for host in ("node0", "node1", "node2")}
+    world.pass_time(100)
+    assert said(world, "no progress has been seen") == []
+    world.stacks = {host: waiting(host) for host in world.stacks}
+    world.pass_time(75)
+    assert said(world, "short tasks of its still end") == ["node0"]
+    world.pass_time(150)
+    assert [code for code, _ in exits(world)] == [0, 0, 0]
 
 
 def test_a_job_at_a_breakpoint_is_said_and_left():

@@ -176,13 +176,14 @@ class Watched:
         takes_calls = (
             not self._has_steps and self._tasks_at > before and at - self._calls_at < self._limit / 2
         )
-        if (
-            self._worker
-            or takes_calls
-            or self._only_waits_by_design(found, asked_one, nodes & set(sought.silent))
-        ):
+        if self._worker or self._only_waits_by_design(found, asked_one, nodes & set(sought.silent)):
             self._say_that_steps_are_late(found, at)
             self._moved(at)
+            return
+        if takes_calls:
+            # Those since the last that took time may be a health check, which must not put off the first word.
+            self._moved(self._calls_at)
+            self._doubted_at, self._doubt = at, "short tasks of its still end"
             return
         if silent := sorted(nodes.intersection(sought.silent)):
             self._doubted_at, self._doubt = at, f"{silent[0]} does not answer"
