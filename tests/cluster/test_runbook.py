@@ -182,7 +182,7 @@ def test_the_dashboard_and_a_handover(net):
     assert net[2].run(*status, "-H", "Host: elsewhere.example").stdout == "403"
     assert net[2].run("setpriv", "--reuid=other1", *status).stdout == "403"
     assert "node2 is head" in follow(net, "Take a host out for maintenance")
-    assert net[2].run(*status).stdout == "200"
+    until(lambda: net[2].run(*status).stdout == "200")  # the new head's dashboard may still be starting
     assert states(net)["node0"] == "drained"
     assert "drained by root: new fans" in net[1].raybootd("status").stdout
     assert net[1].status()["state"] == "ready"

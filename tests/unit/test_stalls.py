@@ -368,6 +368,7 @@ def test_health_checks_that_are_still_answered_do_not_put_off_the_first_word(ste
     world.stacks = {host: replace(waiting(host), takes_calls=True) for host in ("node0", "node1", "node2")}
     world.pass_time(100)
     assert said(world, "no progress has been seen") == []
+    blame_hang_on(world.hosts[1])
     world.stacks = {host: waiting(host) for host in world.stacks}
     world.pass_time(75)
     assert said(world, "short tasks of its still end") == ["node0"]
