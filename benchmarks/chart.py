@@ -57,15 +57,18 @@ def outages(rounds: dict[str, list[dict]]) -> Figure:
     return figure
 
 
+def draw(name: str, figure: Figure) -> None:
+    figure.savefig(
+        Path(__file__).parent.parent / "docs" / f"{name}.svg", metadata={"Date": None, "Creator": None}
+    )
+
+
 def main() -> None:
     result = json.loads((RESULTS / "goodput.json").read_text())
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raybootd"})
-    for name, figure in (
-        ("goodput", time_lost(result["seconds lost"])),
-        ("outage", outages(result["rounds"])),
-    ):
-        path = Path(__file__).parent.parent / "docs" / f"{name}.svg"
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    draw("goodput", time_lost(result["seconds lost"]))
+    if "parts" in result["rounds"]["raybootd"][0]:
+        draw("outage", outages(result["rounds"]))
 
 
 if __name__ == "__main__":
