@@ -110,8 +110,9 @@ def looks_at(tmp_path, program, name=""):
     with subprocess.Popen([sys.executable, tmp_path / "job.py"], **pipes) as process:
         try:
             process.stdout.readline()
-            for _ in range(3):
-                time.sleep(0.25)
+            # The last look gives the verdict. In less time, 5 ms that a busy host charges to it would pass for work.
+            for pause in (0.25, 0.25, 1.0):
+                time.sleep(pause)
                 found = watching.look(
                     "a", [JobProcess(process.pid, "subprocess" if name else "worker", name, False, True)]
                 )

@@ -166,7 +166,9 @@ def _of_awaited(one: SeenThread, seen: SeenProcess) -> Finding:
     loop = loops.around(thread.working_frames)
     if loop.is_passive:
         return Finding()
-    if loop.only_waits and (one.woke or one.runs_flat_out) and thread.waits in ("", "timer"):
+    # A look may catch a spinning thread inside its question, such as `Event.is_set` or `Popen.poll`.
+    asks = one.runs_flat_out and thread.waits in ("lock", "threads", "program")
+    if loop.only_waits and (one.woke or one.runs_flat_out) and (asks or thread.waits in ("", "timer")):
         # With pauses and still so busy, or with variables that change, it may be at work after all.
         is_unclear = one.runs_flat_out and (loop.pauses or (one.changed and loop.is_plain))
         return Finding(Sign.UNKNOWN if is_unclear else Sign.POLLS, "polls")
