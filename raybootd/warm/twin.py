@@ -108,9 +108,9 @@ class _Twin:
             except loading.Unfit as unfit:
                 self._end(unfit=str(unfit), fit=count)
             changed = set(wanted["changed"]) - written - {variables.THREADS}
-            if reason := library.reads_any(changed) or library.finds_other_modules(
-                [*wanted["folders"], *sys.path]
-            ):
+            # What a later .pth file adds looks like the job's doing, but this process has it too.
+            added = [folder for folder in wanted["folders"] if folder not in sys.path]
+            if reason := library.reads_any(changed) or library.finds_other_modules([*added, *sys.path]):
                 self._end(unfit=f"{reason}, and the job changes that first", fit=count)
             written.update(library.written)
             self._libraries.append(library)

@@ -206,6 +206,14 @@ def test_no_twin_imports_what_reads_a_variable_that_the_job_sets_first(tmp_path)
     assert "reads SLOW_SETTING as it is imported, and the job changes that first" in scene.said[-1]
 
 
+def test_a_folder_that_the_twin_has_too_is_not_taken_to_hide_its_libraries(tmp_path):
+    (later := tmp_path / "later").mkdir()
+    (later / "slow.py").touch()
+    scene = Scene(tmp_path, "import slow;" + SHOW, imports=[Import("slow", folders=frozenset({str(later)}))])
+    scene.env["PYTHONPATH"] += f":{later}"
+    assert scene.compare() == ("slow is imported\n1 None\n", "")
+
+
 def has_ended(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
