@@ -166,7 +166,7 @@ class WarmStarts:
                         warm.worker_script(),
                         None,
                         env,
-                        recipe.imports,
+                        _on_this_node(recipe.imports, self._raylet.logs),
                         recipe.run[1],
                     )
                 )
@@ -272,6 +272,15 @@ class WarmStarts:
     def _free_twins(self, of: list[Recipe]) -> list[Twin]:
         keys = {recipe.key for recipe in of}
         return [twin for twin in self.idle if twin.wanted.key in keys]
+
+
+def _on_this_node(imports: tuple[Import, ...], ray_logs: Path) -> tuple[Import, ...]:
+    return tuple(
+        msgspec.structs.replace(one, working_folder=warm.folder_of_run(one.working_folder, ray_logs))
+        if one.working_folder
+        else one
+        for one in imports
+    )
 
 
 def _driver(command: tuple[str, ...], env: dict[str, str]) -> list[Wanted]:
