@@ -51,10 +51,10 @@ def surroundings() -> dict[str, str]:
 
 def was_seeded_since(state: Any) -> bool:
     """Draws from `random` only move its generator on, 624 words to a turn."""
-    generator = random.Random()
+    generator, words = random.Random(), random.getstate()[1][:624]
     generator.setstate(state)
     for _ in range(_MOST_TURNS):
-        if generator.getstate()[1][:624] == random.getstate()[1][:624]:
+        if generator.getstate()[1][:624] == words:
             return False
         generator.getrandbits(32 * 624)
     return True

@@ -216,7 +216,7 @@ class WarmStarts:
                         self._count("worker", "a worker", str(reason))
                     writer.write(json.dumps(offer).encode() + b"\n")
 
-    async def _start_worker(self, pid: int, argv: list[str], env: dict[str, str]) -> dict[str, Any] | None:
+    async def _start_worker(self, pid: int, argv: list[str], env: dict[str, str]) -> dict[str, Any]:
         raylet, gcs, job = (
             await self._lane.run(self._find_raylet),
             self._gcs(),

@@ -20,6 +20,7 @@ LOOK_PERIOD = 5.0
 MISSED_STEPS = 5
 # A fault travels to every node with the outcome. The log has all of the stacks.
 MOST_LINES = 60
+_TASKS_END = "short tasks of its still end"
 
 Found = list[tuple[str, Activity]]
 
@@ -183,7 +184,7 @@ class Watched:
         if takes_calls:
             # Those since the last that took time may be a health check, which must not put off the first word.
             self._moved(self._calls_at)
-            self._doubted_at, self._doubt = at, "short tasks of its still end"
+            self._doubted_at, self._doubt = at, _TASKS_END
             return
         if silent := sorted(nodes.intersection(sought.silent)):
             self._doubted_at, self._doubt = at, f"{silent[0]} does not answer"
@@ -221,7 +222,7 @@ class Watched:
         if any(activity.serves for _, activity in found):
             return "it serves requests"
         if not self._has_steps and self._tasks_at > min(last_look, self._turn.now - 2 * self._period):
-            return "short tasks of its still end"
+            return _TASKS_END
         busy = [
             g.stack
             for _, one in found
