@@ -33,6 +33,12 @@ def places(spec: ModuleSpec) -> list[str]:
     return [spec.origin] if spec.has_location and spec.origin else list(spec.submodule_search_locations or ())
 
 
+def found_after(first: Any, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    """What the finders that come after `first` make of that module."""
+    later = sys.meta_path[sys.meta_path.index(first) + 1 :]
+    return next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+
+
 def stamp(path: str) -> Stamp:
     """It changes whenever the file does. Of a folder, only its being there counts."""
     try:

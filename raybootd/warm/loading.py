@@ -18,7 +18,15 @@ from typing import Any
 
 from raybootd.keeper import tree
 from raybootd.warm import variables
-from raybootd.warm.library import Library, is_installed, places, stamp, surroundings, was_seeded_since
+from raybootd.warm.library import (
+    Library,
+    found_after,
+    is_installed,
+    places,
+    stamp,
+    surroundings,
+    was_seeded_since,
+)
 
 # Its share of one core while no core is free. An unprivileged process could not undo `nice`.
 BUSY_SHARE = 0.05
@@ -189,8 +197,7 @@ class _Watch:
         self._give_way()
         if path is None:
             _note_place(self._library, name)
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        spec = found_after(self, name, path, target)
         if spec and spec.has_location and spec.origin and name.partition(".")[0] != "raybootd":
             if not is_installed(spec.origin):
                 self.unfit = f"{self._library.name} needs {spec.origin}, which is the user's own code"

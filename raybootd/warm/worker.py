@@ -12,7 +12,7 @@ from typing import Any
 
 from raybootd.keeper import wire
 from raybootd.warm import variables
-from raybootd.warm.library import is_installed, is_standard, surroundings
+from raybootd.warm.library import found_after, is_installed, is_standard, surroundings
 
 # The agent asks GCS before it answers, and a twin looks at every file that it has loaded.
 AGENT_LIMIT = 2.0
@@ -81,9 +81,8 @@ class _Reporter:
                 folder for folder in sys.path if isinstance(folder, str) and folder not in self._path
             ],
         }
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         with contextlib.suppress(Exception):  # the import itself will say what is wrong
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+            spec = found_after(self, name, path, target)
             if spec and is_installed(spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
                 with wire.connect(self._agent, 0) as agent:
                     wire.send(agent, {"imported": seen})
