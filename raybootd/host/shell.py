@@ -7,6 +7,8 @@ import signal
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from raybootd import memory_file
+
 _LAST_BYTES = 4096
 _LONGEST_LINE = 300
 
@@ -22,8 +24,8 @@ async def run(line: str, env: Mapping[str, str], given: bytes = b"", *, spares_c
     """`given` is its standard input. If this is cancelled, its whole process group is killed."""
     # Files in memory stand in for pipes, which would stay open for as long as anything that the line has started.
     with (
-        os.fdopen(os.memfd_create("input"), "w+b") as source,
-        os.fdopen(os.memfd_create("output"), "w+b") as output,
+        os.fdopen(memory_file.create("input"), "w+b") as source,
+        os.fdopen(memory_file.create("output"), "w+b") as output,
     ):
         source.write(given)
         source.seek(0)

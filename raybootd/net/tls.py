@@ -14,6 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from raybootd import memory_file
+
 # Ray reads its certificates once, and a host's clock may be wrong, so they are valid at all times.
 _VALID = datetime.datetime(1970, 1, 2), datetime.datetime(9999, 12, 31)
 _PEM = serialization.Encoding.PEM
@@ -80,7 +82,7 @@ def context(credentials: Credentials, server: bool, protocols: list[str]) -> ssl
     made.set_alpn_protocols(protocols)
     made.load_verify_locations(cadata=credentials.authority.decode())
     # The ssl module reads a key only from a file, and this one is in memory.
-    with os.fdopen(os.memfd_create("key"), "wb", buffering=0) as file:
+    with os.fdopen(memory_file.create("key"), "wb", buffering=0) as file:
         file.write(credentials.certificate + b"\n" + credentials.key)
         made.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
     return made

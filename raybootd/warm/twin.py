@@ -15,6 +15,7 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any, NoReturn, NotRequired, TypedDict
 
+from raybootd import memory_file
 from raybootd.keeper import tree, wire
 from raybootd.warm import hidden, loading, process, variables, worker
 from raybootd.warm.library import Library, is_installed, stamp
@@ -80,7 +81,7 @@ class _Twin:
         self._env = dict(os.environ)
         self._libraries: list[Library] = []
         for fd in (1, 2):
-            os.dup2(output := os.memfd_create("output"), fd)
+            os.dup2(output := memory_file.create("output"), fd)
             os.close(output)
         self._python = loading.what_is_loaded()
         self._python.files[order["script"]] = stamp(order["script"])

@@ -1,12 +1,25 @@
 """The oldest supported Ray on Python 3.11, and the newest on the newest Python. `make other-rays` installs them."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
 from raybootd.rayctl import internals
 from tests.conftest import lacking
 from tests.hosts import JOBS, ROOT, SMALL, until
+
+
+def test_condas_python_has_each_system_call_that_the_source_names():
+    """It is built for an old C library, and leaves out some that other builds have."""
+    python = ROOT / ".tools" / "ray-newest" / "bin" / "python"
+    if not python.exists():
+        lacking("needs `make other-rays`")
+    source = "".join(file.read_text() for file in (ROOT / "raybootd").rglob("*.py"))
+    calls = set(re.findall(r"(?<![\w.])((?:os|signal|select|fcntl|resource)\.\w+)\(", source))
+    check = "; ".join(["import os, signal, select, fcntl, resource", *sorted(calls)])
+    assert (len(calls) > 50, subprocess.run([python, "-c", check], capture_output=True).stderr) == (True, b"")
 
 
 @pytest.mark.parametrize(
