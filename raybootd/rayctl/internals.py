@@ -350,8 +350,9 @@ def is_importable(name: str) -> bool:
         found = importlib.import_module(module)
         for attribute in path.split("."):
             found = getattr(found, attribute)
-    except ImportError:
-        return is_in_source(name)  # Ray Train needs libraries that may not be installed
+    except ImportError as error:
+        # Ray Train needs libraries that may not be installed, which says nothing against this Ray.
+        return (error.name or "").partition(".")[0] != "ray" and is_in_source(name)
     except AttributeError:
         return False
     return True
