@@ -230,6 +230,15 @@ async def test_a_pattern_that_never_ends_costs_only_its_line(gcs):
     assert [(job.steps, job.step_source) for job in jobs] == [(2, "pattern"), (0, None)]
 
 
+async def test_a_task_counts_though_its_worker_reports_it_after_later_ones(gcs):
+    gcs.drive(ONE)
+    gcs.finish(ONE, "Mine.step", 4)
+    first = gcs.finished.pop(0)
+    assert [job.steps for job in await gcs.reader.read("fresh")] == [3]
+    gcs.finished.append(first)
+    assert [(job.steps, job.stepped) for job in await gcs.reader.read("fresh")] == [(4, 4)]
+
+
 def test_a_better_source_of_steps_silences_a_worse_one():
     steps = Steps()
     steps.add("train", 1, 1.0)

@@ -101,11 +101,13 @@ class Finishes:
         self._polling: set[str] = set()
         # By job: the latest events, and the wall time of the last one.
         self._seen: dict[bytes, dict[bytes, float]] = defaultdict(dict)
+        # The jobs of which an answer has left out older events.
+        self._cut: set[bytes] = set()
 
     async def look(self, gcs: Connection, jobs: Collection[str]) -> dict[str, Finished]:
         """A busy job cannot hide a quiet one: GCS is asked again without it."""
         events: dict[bytes, dict[bytes, float]] = defaultdict(dict)
-        wanted, had_their_turn = set(map(bytes.fromhex, jobs)), set[bytes]()
+        wanted, had_their_turn, cut = set(map(bytes.fromhex, jobs)), set[bytes](), set[bytes]()
         for _ in range(MOST_QUESTIONS + len(wanted)):
             reply = await _ask(
                 gcs,
@@ -124,18 +126,22 @@ class Finishes:
                         self._polling.add(task.name)
                     continue
                 had_their_turn.add(job)
+                if reply.num_truncated:
+                    cut.add(job)
                 reached_old |= event.task_id in self._seen.get(job, ())
                 events[job][event.task_id] = event.state_updates.state_ts_ns[FINISHED] / 1e9
             if reached_old or not reply.num_truncated or wanted <= had_their_turn:
                 break
-        return self._news(events, wanted)
+        news = self._news(events, wanted)
+        self._cut = (self._cut | cut) & self._seen.keys()
+        return news
 
     def _news(self, events: dict[bytes, dict[bytes, float]], wanted: set[bytes]) -> dict[str, Finished]:
         counts, last = Counter[bytes](), {}
         for job, times in events.items():
             seen = self._seen[job]
-            # A longer answer than the last has older events too, which are no news.
-            oldest = min(seen.values(), default=0.0)
+            # What an earlier answer left out is no news. Any other old event is: each worker reports in its own time.
+            oldest = min(seen.values(), default=0.0) if job in self._cut else 0.0
             if new := [time for task, time in times.items() if task not in seen and time >= oldest]:
                 counts[job], last[job] = len(new), max(new)
             self._seen[job] = dict(sorted((seen | times).items(), key=lambda item: item[1])[-2 * NEWEST :])
