@@ -167,3 +167,17 @@ def test_a_run_that_never_forms_because_of_a_full_disk_names_it_on_every_node():
     assert [(code, "node1: Ray cannot start: No space left" in line) for code, line in exits(world)] == [
         (69, True)
     ] * 2
+
+
+def test_a_node_that_has_not_heard_of_the_last_attempt_ends_with_the_one_that_has():
+    world = World(Shape(mode="run", minimum=2, command_seconds=1000))
+    world.boot()
+    while not (world.hosts[2].agent and said(world, "node2 joined")):
+        world.pass_time(0.001)
+    Faults(world).cut_links(world.hosts[2], 1000, to={0})
+    while not attempts(world):
+        world.pass_time(0.01)
+    world.pass_time(0.01)
+    Faults(world).reboot(world.hosts[0], 1000)
+    world.pass_time(15)
+    assert [ended and ended[0] for ended in exits(world)[1:]] == [69, 69]

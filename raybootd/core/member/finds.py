@@ -30,6 +30,7 @@ class Finds:
         if (find := self._held.pop(number, None)) is None:
             return False
         turn, seen, record = self._turn, self._turn.seen, self._turn.seen.election.record
+        assignment = seen.link.assignment
         sighting = Sighting(
             turn.name,
             turn.me.incarnation,
@@ -42,6 +43,7 @@ class Finds:
             listed_as=turn.config.listed_as,
             decisions=record.decisions if find.with_decisions else None,
             sets_no_example=seen.shutdown.stage is not Stage.STAYING or not turn.config.kept_unencrypted,
+            final_under=assignment.lead.incarnation if assignment and assignment.final else "",
         )
         turn.do(Reply(number, sighting))
         return True

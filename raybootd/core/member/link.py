@@ -259,6 +259,9 @@ class Link:
         # A node that has only just started is here for the next cluster, not for the one that is stopping.
         if result.stopping and self._assignment:
             turn.ask(Stop())
+        # Those who know will end with the head, and leave no majority to elect another.
+        if self._assignment and result.final_under == self._assignment.lead.incarnation:
+            self._assignment = replace(self._assignment, final=True)
         if result.head:
             self._suggest(result.head, first_hand=result.head.incarnation == result.incarnation)
         elif not sought.asked.find.hold:

@@ -181,6 +181,8 @@ class Sighting(Message, frozen=True):
     decisions: Decisions | None = None
     # If this node has no TLS, that is no reason for another to do without: it was given --no-tls, or is stopping.
     sets_no_example: bool = False
+    # The incarnation of the head that has told this node that the run's last attempt has begun.
+    final_under: str = ""
 
 
 # Between a member and the head
