@@ -82,7 +82,8 @@ class LongJob(Job):
     def release(self):
         self.requeued()
         self.set_limit(60)
-        self._login.run("scontrol", "update", f"JobId={self.id}", "StartTime=now")
+        # slurmd fails a job that starts in the second in which its last run was killed.
+        self._login.run("scontrol", "update", f"JobId={self.id}", "StartTime=now+2")
 
     def hold_its_save(self):
         (self.folder / f"hold-{self.id}").touch()
