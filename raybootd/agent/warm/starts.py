@@ -99,7 +99,7 @@ class WarmStarts:
         while True:
             await asyncio.sleep(PERIOD / 2)
             with contextlib.suppress(OSError):
-                wanted = self._wanted_workers() + await self._wanted_driver()
+                wanted = await self._lane.run(self._wanted_workers) + await self._wanted_driver()
                 self._twins.keep_only(wanted)
                 if kind := self._twins.next_to_make(wanted):
                     self._context.start(self._twins.make(kind))
@@ -141,15 +141,15 @@ class WarmStarts:
         return self._raylet
 
     def _wanted_workers(self) -> list[Wanted]:
-        """Ray Train's helpers start together with its workers, and take the same twins."""
-        if not self._raylet or self._context.snapshot.report.quarantine:
+        """Ray Train's helpers start together with its workers, and take the same twins. It blocks."""
+        if not (raylet := self._raylet) or self._context.snapshot.report.quarantine:
             return []
         known = sorted(self._recipes.values(), key=lambda recipe: recipe.actor_class != warm.TRAIN_WORKER)
         helpers = [recipe for recipe in known if recipe.actor_class in warm.HELPERS]
         wanted = []
         for recipe in known:
             env = {
-                name: value for name, value in (self._raylet.env | recipe.env).items() if value is not None
+                name: value for name, value in (raylet.env | recipe.env).items() if value is not None
             }
             if recipe.actor_class not in warm.HELPERS and not _runs_users_code(env):
                 alike = (one for one in helpers if (one.job, one.env) == (recipe.job, recipe.env))
@@ -166,7 +166,7 @@ class WarmStarts:
                         warm.worker_script(),
                         None,
                         env,
-                        _on_this_node(recipe.imports, self._raylet.logs),
+                        _on_this_node(recipe.imports, raylet.logs),
                         recipe.run[1],
                     )
                 )

@@ -80,7 +80,8 @@ class Twins:
         self._state, self._say = state, say
         self.all: list[Twin] = []
         self._paused_until = 0.0
-        # For each kind: how many of its imports can be done ahead, how often its twin has died, and its size.
+        # For each kind: its imports, how many of them can be done ahead, how often its twin has died, and its size.
+        self._imports: dict[str, tuple[Import, ...]] = {}
         self._fit: dict[str, int] = {}
         self._failures: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
@@ -98,9 +99,11 @@ class Twins:
             elif other := variables.overlay(kind.env, twin.wanted.env):
                 self._say(f"twins of {kind.title} are made anew, since {', '.join(other)} has changed")
                 self.end(twin)
-        for notes in (self._fit, self._failures, self._sizes):
-            for key in notes.keys() - kinds.keys():
-                del notes[key]
+        imports = {key: kind.imports for key, kind in kinds.items()}
+        for key in [key for key, known in self._imports.items() if imports.get(key) != known]:
+            for notes in (self._fit, self._failures, self._sizes):
+                notes.pop(key, None)
+        self._imports = imports
 
     def next_to_make(self, wanted: list[Wanted]) -> Wanted | None:
         if time.monotonic() < self._paused_until or not all(twin.ready for twin in self.all):
