@@ -408,6 +408,10 @@ class Election:
         if records is None:
             return []
         claim = highest(record.claim for record in records)
+        own = self.record.claim
+        if claim and own and claim.claimant == own.claimant == self.me.incarnation and not claim.outcome:
+            # A head in between has only copied this one's claim, which this one may have advanced since.
+            claim = highest([claim, replace(own, epoch=claim.epoch)])
         effects: list[Action] = []
         if self.lead and claim and claim.claimant != self.me.incarnation and claim != self.record.claim:
             effects = [Deposed("another head has carried the run on in the meantime")]
