@@ -43,7 +43,7 @@ def ray_sub_without_scontrol(net) -> dict:
         lambda: "Restarts=1" in (shown := net.login.sh(f"scontrol show job {job.id}")) and "PENDING" in shown,
         timeout=120,
     )
-    net.login.run("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    net.login.run("scontrol", "update", f"JobId={job.id}", "StartTime=now+2")
     assert (job.ended(), "finished" in job.read("{}-1-logs/ray-driver.log")) == (0, True)
     return {"allocations": net.login.why("--log-dir", net.folder / f"{job.id}-logs")["allocations"]}
 

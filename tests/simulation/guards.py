@@ -68,7 +68,7 @@ GUARDS = [
         "a new head waits out the old lease",
         5,
         "core/work/attempts.py",
-        "lease_began_by + policy.lease + LEASE_GRACE + FENCE_MARGIN",
+        "lease_began_by + max(policy.fence, claim.fence or of_last_release)",
         "0.0",
     ),
     Guard(

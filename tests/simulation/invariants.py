@@ -21,8 +21,10 @@ SHOWN_ALIVE_AFTER = 4.0
 # Until then a new raylet has had no time to start a worker.
 FIRST_WORK_AFTER = 0.3
 BEAT = 1.0
-# In silence timeouts: a command's lease, and how long a head without its voters doubts the silence of others.
-LEASE, SELF_DOUBT = 2, 3
+# A command's lease is at most this much longer than the silence timeout.
+LEASE_SLACK = 3.0
+# In silence timeouts: how long a head without its voters doubts the silence of others.
+SELF_DOUBT = 3
 # Failures after which a host is quarantined, and after which a new raylet counts as behind a firewall.
 STRIKES, REACH_TRIES = 3, 4
 HARMLESS = (
@@ -437,7 +439,7 @@ class Invariants:
         world, head = self.world, command.keeper.host
         command.asked_to_stop = self.excuses.cover(6, head)
         another_may_run = world.shape.voters > 1 and command.attempt < world.shape.retries
-        lease = LEASE * world.config.silence_timeout
+        lease = world.config.silence_timeout + min(world.config.silence_timeout, LEASE_SLACK)
         lease_over = another_may_run and self.evidence.unconfirmed(head) >= lease - BEAT
         has_lost_nodes = not head.serves_gcs or world.ray.gcs[head.rank].written_off
         has_lost_nodes |= any(r.written_off or self.excuses.cover(14, r.host) for r in command.raylets)

@@ -46,6 +46,7 @@ class Shape:
     command_kind: str = "driver"
     repair: str | None = None
     check_is_the_sites: bool = False
+    silence_timeout: float = SILENCE
 
     def config(self):
         return Config(
@@ -58,7 +59,7 @@ class Shape:
             peers=self.nodes,
             store=self.store,
             stall_timeout=self.stall_timeout,
-            silence_timeout=SILENCE,
+            silence_timeout=self.silence_timeout,
             join_timeout=25.0,
             grace=3.0,
             retries=self.retries,

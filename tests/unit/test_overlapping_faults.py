@@ -57,6 +57,25 @@ def test_a_stale_head_that_serves_more_does_not_depose_the_one_that_runs_the_las
     assert [code for code, _ in exits(world)] == [0] * 5
 
 
+@pytest.mark.parametrize("phase", [0, 0.3, 0.6, 0.9])
+def test_a_cut_of_the_head_for_less_than_the_timeout_costs_no_attempt(phase):
+    world, faults = formed(**LONG_RUN, silence_timeout=10)
+    world.pass_time(phase)
+    faults.isolate(world.hosts[0], 9.9)
+    world.pass_time(50)
+    assert (attempts(world), [code for code, _ in exits(world)]) == ([(0, 0)], [0] * 3)
+
+
+@pytest.mark.parametrize("seconds", [11, 12, 13, 14, 16, 18, 1000])
+def test_after_a_longer_cut_one_attempt_runs_within_eighteen_seconds_and_finishes(seconds):
+    world, faults = formed(**LONG_RUN, silence_timeout=10, command_on_term="ignore")
+    faults.isolate(world.hosts[0], seconds)
+    world.pass_time(18)
+    assert [command.status for command in world.invariants.commands].count(None) == 1
+    world.pass_time(45)
+    assert [code for code, _ in exits(world)[1:]] == [0, 0]
+
+
 def test_the_command_stops_before_the_next_attempt_though_the_heads_agent_is_frozen():
     world, faults = formed(**LONG_RUN, command_on_term="ignore")
     world.hosts[0].agent.backlog = []

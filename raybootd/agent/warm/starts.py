@@ -148,9 +148,7 @@ class WarmStarts:
         helpers = [recipe for recipe in known if recipe.actor_class in warm.HELPERS]
         wanted = []
         for recipe in known:
-            env = {
-                name: value for name, value in (raylet.env | recipe.env).items() if value is not None
-            }
+            env = {name: value for name, value in (raylet.env | recipe.env).items() if value is not None}
             if recipe.actor_class not in warm.HELPERS and not _runs_users_code(env):
                 alike = (one for one in helpers if (one.job, one.env) == (recipe.job, recipe.env))
                 beside = list(alike) if recipe.actor_class == warm.TRAIN_WORKER else []

@@ -25,7 +25,7 @@ from raybootd.core.protocol.events import (
     VoteStored,
 )
 from raybootd.core.protocol.messages import Fault, Leader, VoterRecord, VoterRequest
-from raybootd.core.protocol.silence import LEASE, HeadWatch
+from raybootd.core.protocol.silence import HeadWatch
 from raybootd.core.protocol.stored import Leadership
 from raybootd.core.protocol.views import ElectionView
 from raybootd.core.turn import Turn
@@ -77,9 +77,9 @@ class Voter:
         self._after_this_write: list[Effect | ballots.Elected] = []
         self._after_next_write: list[Effect | ballots.Elected] = []
         self._suspect: Leader | None = None
-        # Once a head's lease has run out, its attempt is over, and waiting longer for it would save no work.
-        patience = LEASE if config.mode == "run" and config.retries else PATIENCE_WITHOUT_STORE
-        self._watch = HeadWatch(config.silence_timeout, 1 if config.store else patience)
+        # With a store or another attempt the work goes on, so the head gets no longer than any other host.
+        goes_on = config.store or (config.mode == "run" and config.retries)
+        self._watch = HeadWatch(config.silence_timeout, 1 if goes_on else PATIENCE_WITHOUT_STORE)
         self._probing = False
         self._headless_since = self._without_majority_at = turn.now
         self._silent_rank: int | None = None

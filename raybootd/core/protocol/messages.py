@@ -87,6 +87,8 @@ class Claim(Message, frozen=True):
     outcome: Outcome | None = None
     # The attempt has ended and left nothing, so the next head need not wait for its lease.
     over: bool = False
+    # Seconds from the head's last confirmed beat until its command is sure to be gone. Version 0.2 does not say.
+    fence: float | None = None
 
 
 class DrainNote(Message, frozen=True):

@@ -12,8 +12,6 @@ KEEPALIVE_SILENCE = 1.0
 FROZEN_AFTER = 55.0
 # A head that finds most others silent at once may be the one that is cut off, and waits this many timeouts.
 SELF_SUSPICION = 3
-# In silence timeouts: how long a head without a majority lets a command run that another could repeat.
-LEASE = 2
 
 
 class Probe(enum.Enum):

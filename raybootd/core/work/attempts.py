@@ -8,13 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raybootd.core.protocol.messages import Claim, Fault, Outcome
-from raybootd.core.protocol.silence import LEASE, SELF_SUSPICION
+from raybootd.core.protocol.silence import SELF_SUSPICION
 from raybootd.core.units import shell_code, show_duration, show_exit, signal_name
 from raybootd.errors import UNAVAILABLE
 
-# When the lease ends the command gets SIGTERM, and this much later SIGKILL.
-LEASE_GRACE = 5.0
-FENCE_MARGIN = 3.0
+# A lease outlasts the silence timeout by the beats on both sides of a cut, so that a shorter cut ends nothing.
+LEASE_SLACK = 3.0
+# When the lease ends the command gets SIGTERM, and this much later SIGKILL. Its workers are out of its reach by then.
+LEASE_GRACE = 2.0
+FENCE_MARGIN = 2.0
 ROLL_CALL_MARGIN = 3.0
 # A command whose cluster has gone cannot finish anything, so it is not given its whole grace.
 ABORT_GRACE = 5.0
@@ -32,7 +34,12 @@ class Policy:
 
     @property
     def lease(self) -> float:
-        return LEASE * self.silence_timeout
+        """How long a head without a majority lets a command run that another could repeat."""
+        return self.silence_timeout + min(self.silence_timeout, LEASE_SLACK)
+
+    @property
+    def fence(self) -> float:
+        return self.lease + LEASE_GRACE + FENCE_MARGIN
 
     def covers(self, status: int, out_of_memory: bool) -> bool:
         """Whether --retry-on names that failure of the job's own."""
@@ -125,7 +132,8 @@ class Run(Struct):
             return cls(incarnation, head, incarnation, 0.0)
         if claim.outcome:
             return cls(claim.run, head, incarnation, 0.0, claim, "recording")
-        fence = lease_began_by + policy.lease + LEASE_GRACE + FENCE_MARGIN
+        of_last_release = 2 * policy.silence_timeout + 8
+        fence = lease_began_by + max(policy.fence, claim.fence or of_last_release)
         return cls(
             claim.run, head, incarnation, 0.0 if claim.claimant == incarnation or claim.over else fence, claim
         )
@@ -161,7 +169,7 @@ class Run(Struct):
         if self.attempt >= policy.retries:
             return self._finish(_lost("the head changed while the command ran", facts.cause))
         if facts.ready >= policy.minimum and facts.head_ready and facts.session and now >= self.not_before:
-            self.claim = Claim(self.id, self.attempt + 1, self.incarnation, epoch=0)
+            self.claim = Claim(self.id, self.attempt + 1, self.incarnation, epoch=0, fence=policy.fence)
             self.phase, self.deadline = "claiming", now + policy.join_timeout
             return [RecordClaim(self.claim)]
         if self._too_few(facts, policy, now):
