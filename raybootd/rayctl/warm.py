@@ -84,13 +84,9 @@ def run_of(waiting: Iterable[WaitingActor]) -> str:
     return owners.pop() if len(owners) == 1 else ""
 
 
-def folder_of_run(folder: str, ray_logs: Path) -> str:
-    """Ray Train moves each worker there before it loads the training function. `folder` may be another node's."""
-    return str(ray_logs.resolve().with_name("artifacts") / Path(folder).name)
-
-
-def is_folder_of_a_run(folder: str, ray_logs: Path) -> bool:
-    return folder == folder_of_run(folder, ray_logs)
+def folder_of_runs(ray_logs: Path) -> Path:
+    """Ray Train moves each worker into its run's folder in there, before it loads the training function."""
+    return ray_logs.resolve().with_name("artifacts")
 
 
 def actor_of(pid: int, ray_logs: Path) -> tuple[str, str] | None:

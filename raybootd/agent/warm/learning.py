@@ -61,9 +61,10 @@ class Learning:
     def _recipe(self, worker: _Worker, ray_logs: Path, job: str, actor_class: str) -> Recipe:
         run = worker.run if actor_class == warm.TRAIN_WORKER else (0, "")
         # No other change of folder is sure to be the same for the next actor.
+        runs = warm.folder_of_runs(ray_logs)
         imports = tuple(
-            replace(one, changed=one.changed - {variables.FOLDER})
-            if run[1] and warm.is_folder_of_a_run(one.working_folder or "", ray_logs)
+            replace(one, changed=one.changed - {variables.FOLDER}, working_folder=folder.name)
+            if run[1] and (folder := Path(one.working_folder or "")).parent == runs
             else replace(one, working_folder=None)
             for one in worker.imports
         )

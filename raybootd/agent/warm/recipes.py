@@ -20,6 +20,7 @@ class Import(Struct, frozen=True):
     changed: frozenset[str] = frozenset()
     threads: str | None = None
     folders: frozenset[str] = frozenset()
+    # In a recipe it is the name alone, since each node and each session of Ray has its own folder of runs.
     working_folder: str | None = None
 
 

@@ -46,6 +46,7 @@ class _Raylet(NamedTuple):
     node_id: str
     env: dict[str, str]
     logs: Path
+    runs: Path
 
 
 class WarmStarts:
@@ -136,7 +137,8 @@ class WarmStarts:
         if (pid := progress.pids.get(RAYLET)) and (env := warm.environment_of(pid)).get(
             AGENT
         ) == self._socket:
-            self._raylet = _Raylet(progress.node_id, env, Path(progress.logs))
+            logs = Path(progress.logs)
+            self._raylet = _Raylet(progress.node_id, env, logs, warm.folder_of_runs(logs))
             self._twins.pause()
         return self._raylet
 
@@ -164,8 +166,9 @@ class WarmStarts:
                         warm.worker_script(),
                         None,
                         env,
-                        _on_this_node(recipe.imports, raylet.logs),
+                        recipe.imports,
                         recipe.run[1],
+                        raylet.runs,
                     )
                 )
         return wanted
@@ -270,15 +273,6 @@ class WarmStarts:
     def _free_twins(self, of: list[Recipe]) -> list[Twin]:
         keys = {recipe.key for recipe in of}
         return [twin for twin in self.idle if twin.wanted.key in keys]
-
-
-def _on_this_node(imports: tuple[Import, ...], ray_logs: Path) -> tuple[Import, ...]:
-    return tuple(
-        msgspec.structs.replace(one, working_folder=warm.folder_of_run(one.working_folder, ray_logs))
-        if one.working_folder
-        else one
-        for one in imports
-    )
 
 
 def _driver(command: tuple[str, ...], env: dict[str, str]) -> list[Wanted]:

@@ -48,7 +48,9 @@ class Wanted:
     arguments: tuple[str, ...] | None
     env: dict[str, str]
     imports: tuple[Import, ...]
+    # The run of Ray Train, and the folder that holds the working folders of the imports.
     run: str = ""
+    runs: Path = Path()
 
     def argv(self) -> list[str]:
         """The driver's twin takes as much room as the command, whose words it will show in their place."""
@@ -164,7 +166,11 @@ class Twins:
     async def _follow(self, twin: Twin, reader: asyncio.StreamReader) -> dict[str, object]:
         """Its last words."""
         wanted = twin.wanted
-        imports = msgspec.to_builtins(wanted.imports[: self._fit.get(wanted.key)])
+        imports = [
+            msgspec.to_builtins(one)
+            | {"working_folder": one.working_folder and str(wanted.runs / one.working_folder)}
+            for one in wanted.imports[: self._fit.get(wanted.key)]
+        ]
         order = {"socket": twin.socket, "script": wanted.script, "is_worker": wanted.arguments is None}
         twin.link.write(json.dumps(order | {"imports": imports, "run": wanted.run}).encode() + b"\n")
         while line := await reader.readline():
