@@ -3,6 +3,7 @@
 - Every exit of a process is reported, also the ones that `ray start --block` overlooks.
 - A process that Ray can live without is started again, where Ray would end the whole node.
 - The raylet waits neither for the dashboard nor for its own agents.
+- The first driver does not wait for a worker for each core. It would wait for ever if the raylet gave up on one.
 - Under `run`, the dashboard and the Ray Client server start once the host has a core to spare. Their callers
   wait for them. `ray status` would not wait for the autoscaler, so that starts at once.
 
@@ -44,6 +45,8 @@ def install(folder: Path, temp: Path, orders: handoff.Orders, limits: list[str])
     )
     AdaptedNode.postpones = orders.command_first
     ray_node.Node = AdaptedNode
+    if not re.search("prestart|preload_python", " ".join([*os.environ, *orders.args])):
+        _change_commands(rf"^({internals.FIRST_WORKERS})\d+", r"\g<1>0")
     if orders.bare:
         _hide_raylet(folder / "ray-bare-head")
 
@@ -53,13 +56,14 @@ def _hide_raylet(alias: Path) -> None:
     alias.unlink(missing_ok=True)
     alias.symlink_to(services.RAYLET_EXECUTABLE)
     services.RAYLET_EXECUTABLE = str(alias)
+    _change_commands(r"^(--dashboard_agent_command=.*? -u) ", r"\1 -P -m raybootd.rayctl.bare_agent ")
+
+
+def _change_commands(pattern: str, replacement: str) -> None:
     start = services.start_ray_process
 
     def start_ray_process(command: list[str], *args: Any, **options: Any) -> Any:
-        agent = re.compile(r"^(--dashboard_agent_command=.*? -u) ")
-        return start(
-            [agent.sub(r"\1 -P -m raybootd.rayctl.bare_agent ", word) for word in command], *args, **options
-        )
+        return start([re.sub(pattern, replacement, word) for word in command], *args, **options)
 
     services.start_ray_process = start_ray_process
 

@@ -131,6 +131,10 @@ OTHER_CHILDREN = Feature(
     "a Ray Client may fail to connect now and then, and its own HTTP calls may be refused",
     texts=_in(_SERVICES, CLIENT_SERVER, *WITHOUT_HTTP),
 )
+FIRST_WORKERS = "--num_prestart_python_workers="
+QUICK_FIRST_DRIVER = Feature(
+    "the first driver may wait for a worker for each core", texts=_in(_SERVICES, FIRST_WORKERS)
+)
 QUICK_TRANSFERS = Feature("large objects cross between hosts more slowly", texts=_in(_SERVICES, ALLOCATOR))
 JOBS_API = Feature(
     "`run` cannot wait for submitted jobs, and a new head does not look after those of the old one",
@@ -259,6 +263,7 @@ OF_EVERY_NODE = (
     NODE_VARIABLES,
     QUIET_DASHBOARD,
     OTHER_CHILDREN,
+    QUICK_FIRST_DRIVER,
     QUICK_TRANSFERS,
     JOBS_API,
     JOB_OUTPUT,

@@ -205,6 +205,16 @@ def test_slow_agents_of_rays_own_are_waited_for(hosts):
     assert "again" not in agent.err
 
 
+def test_a_driver_starts_though_workers_take_longer_than_the_raylet_waits_for_them(hosts):
+    (host,) = net = hosts(1)
+    slow = "import sys, time\nif 'default_worker.py' in ' '.join(sys.orig_argv):\n    time.sleep(600)\n"
+    (net.folder / "sitecustomize.py").write_text(slow)
+    path = f"{net.folder}:{net.env.get('PYTHONPATH', '')}"
+    env = {"PYTHONPATH": path, "RAY_worker_register_timeout_seconds": "2"}
+    line = ("--", "python", "-c", "import ray; ray.init(); exit(7)")
+    assert host.start(RAYBOOTD, "run", *SMALL, *NO_DASHBOARD, *line, env=env).wait(90) == 7
+
+
 def test_a_ray_without_the_expected_internals_is_started_plainly(hosts):
     (host,) = net = hosts(1)
     change = "import sys\nif 'raybootd.rayctl.starter' in sys.orig_argv:\n"

@@ -52,7 +52,7 @@ def test_an_actor_cannot_tell_a_warm_start_and_starts_cold_where_it_could(hosts)
     net = hosts(1)
     host, env = net[0], {"PYTHONPATH": str(libraries.install(net.folder))}
     line = ("--ray-args", "--num-cpus 8 --object-store-memory 100000000", "--state-dir", net.folder / "state")
-    agent = host.start(RAYBOOTD, "serve", *line, *NO_DASHBOARD, env=env | {"RAY_enable_worker_prestart": "0"})
+    agent = host.start(RAYBOOTD, "serve", *line, *NO_DASHBOARD, env=env)
     host.raybootd("wait", "--state-dir", net.folder / "state")
     job = ("exec", "--state-dir", net.folder / "state", "--", "python", JOBS / "warm_actors.py")
     driver = host.start(RAYBOOTD, *job, stdin=subprocess.PIPE)
