@@ -16,6 +16,7 @@ from raybootd.rayctl import internals
 from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import names
 from raybootd.rayctl.work.connection import Connection
+from raybootd.rayctl.work.tables import is_set
 from raybootd.warm.library import is_standard
 
 JOB_VARIABLE = "RAY_JOB_ID"
@@ -116,7 +117,8 @@ async def waiting_actors(server: Rpc, job: str, node_id: str) -> list[WaitingAct
         )
     )
     is_whole = all(len(reply.actor_table_data) < MOST_WAITING for reply in replies)
-    rows = (row for reply in replies for row in reply.actor_table_data)
+    # One whose constructor runs is still pending, but has its worker.
+    rows = (row for reply in replies for row in reply.actor_table_data if not is_set(row.address.worker_id))
     return [_waiting(row) for row in rows if not is_whole or row.address.node_id.hex() == node_id]
 
 

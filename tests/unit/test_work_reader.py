@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from raybootd.core.protocol.jobs import Holding, ObservedJob
-from raybootd.rayctl import internals
+from raybootd.rayctl import internals, warm
 from raybootd.rayctl.environment import STORE_SINCE, ray_version
 from raybootd.rayctl.rpc import RayError, Rpc
 from raybootd.rayctl.work import control, errors, names, placement, sockets, tasks, user
@@ -237,6 +237,14 @@ async def test_a_task_counts_though_its_worker_reports_it_after_later_ones(gcs):
     assert [job.steps for job in await gcs.reader.read("fresh")] == [3]
     gcs.finished.append(first)
     assert [(job.steps, job.stepped) for job in await gcs.reader.read("fresh")] == [(4, 4)]
+
+
+async def test_an_actor_whose_constructor_runs_waits_for_no_worker(gcs):
+    gcs.act(ONE, "Controller")
+    gcs.act(ONE, "Helper", address={"node_id": NODE, "worker_id": b"\xff" * 28})
+    gcs.GetAllActorInfo = lambda request: {"actor_table_data": gcs.actors * (request.filters.state == 1)}
+    waiting = await warm.waiting_actors(gcs.rpc, ONE.hex(), NODE.hex())
+    assert [actor.actor_class for actor in waiting] == ["Helper"]
 
 
 def test_a_better_source_of_steps_silences_a_worse_one():
