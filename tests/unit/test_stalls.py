@@ -353,6 +353,23 @@ def test_where_steps_are_known_polling_is_no_excuse_and_work_is(steps, sign, cod
     assert bool(said(world, "has made no step for")) == (sign is Sign.WORKS)
 
 
+@pytest.mark.parametrize(("doubted_looks", "is_ended"), [(1, True), (2, False)])
+def test_where_steps_are_known_the_timeout_runs_from_the_last_though_the_first_look_is_blind(
+    steps, doubted_looks, is_ended
+):
+    world, _ = formed(mode="run", command_seconds=200, stall_timeout=60)
+    world.pass_time(30)
+    hang(world)
+    stacks, world.stacks = (
+        world.stacks,
+        {"node1": Activity(Sign.UNKNOWN, "it is new")} | {name: waiting(name) for name in ("node0", "node2")},
+    )
+    world.pass_time(6 + 5 * doubted_looks)
+    world.stacks = stacks
+    world.pass_time(58 - 5 * doubted_looks)
+    assert bool(said(world, "--stall-timeout ends the attempt")) == is_ended
+
+
 @pytest.mark.parametrize(("seconds", "lag"), [(2.0, 100.0), (25.0, 0.0)])
 def test_steps_that_are_known_late_or_come_seldom_are_no_stall(steps, seconds, lag):
     steps.seconds = seconds

@@ -189,6 +189,8 @@ class Watched:
         if silent := sorted(nodes.intersection(sought.silent)):
             self._doubted_at, self._doubt = at, f"{silent[0]} does not answer"
             return
+        if self._has_steps and before < (self._pace.stepped_at or before) and not self._is_due(at):
+            return  # the first look after a step has nothing to compare with, and the next ones will tell
         if doubt := "a node has not been asked" if asked_one else self._doubt_in(found, before):
             self._doubted_at, self._doubt = at, doubt
         if not asked_one and not self._pending and self._is_due(at):
