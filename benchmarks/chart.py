@@ -18,12 +18,13 @@ def label(found: dict) -> str:
     return f"{found['median']:.0f} s" + (f"; a person in {people} of {rounds}" if people else "")
 
 
-def time_lost(seconds: dict) -> Figure:
+def time_lost(seconds: dict, person_after: float) -> Figure:
+    unhealed = {"median": person_after, "needed a person": 1, "rounds": 1}
     faults = sorted(seconds["raybootd"], key=lambda fault: seconds["raybootd"][fault]["median"])
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for offset, (name, colour) in enumerate(COLOURS.items()):
-        found = [seconds[name][fault] for fault in faults]
+        found = [seconds[name].get(fault, unhealed) for fault in faults]
         places = [row + (offset - 1) * 0.28 for row in range(len(faults))]
         bars = axes.barh(places, [one["median"] for one in found], 0.26, color=colour, label=name)
         axes.bar_label(bars, [label(one) for one in found], padding=3, fontsize=8)
@@ -66,9 +67,8 @@ def draw(name: str, figure: Figure) -> None:
 def main() -> None:
     result = json.loads((RESULTS / "goodput.json").read_text())
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "raybootd"})
-    draw("goodput", time_lost(result["seconds lost"]))
-    if "parts" in result["rounds"]["raybootd"][0]:
-        draw("outage", outages(result["rounds"]))
+    draw("goodput", time_lost(result["seconds lost"], result["a person comes after"]))
+    draw("outage", outages(result["rounds"]))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
     python -m benchmarks.goodput [ROUNDS] [more]
     python -m benchmarks.goodput heavy [ROUNDS]
     python -m benchmarks.goodput task [ROUNDS]
+    python -m benchmarks.goodput unhealed
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
-A round takes ten minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
+A round takes twenty minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
 With `heavy` the workers also import a model of transformers, which must be installed, and only a raylet is killed.
 With `task` the job is one plain task, whose host loses power.
+With `unhealed` plain Ray gets the two faults that the rounds spare it, since it has no mechanism for them.
 """
 
 import functools
@@ -18,10 +20,13 @@ import re
 import sys
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
 from benchmarks.report import RESULTS, save, spread, spreads
+from raybootd.agent.warm.twins import MEMORY_SHARE
+from raybootd.host import limits
 from tests.hardware import FakeGpus
 from tests.hosts import JOBS, RAYBOOTD, SMALL, Net, until
 from tests.releases import RELEASES, unpack
@@ -31,7 +36,6 @@ FAULTS = ["raylet killed", "host powered off", HEAD_LOST, "GPU lost", "hung rank
 random.Random(1).shuffle(FAULTS)
 # A job that has taken no step for this long is counted as needing a person, and the benchmark plays that person.
 PERSON_AFTER = 100.0
-# Plain Ray has no mechanism for these. They are tried in the first round only, since each costs the full wait.
 NEVER_HEALED = (HEAD_LOST, "hung rank")
 # Ray then gives up on a silent node after ten seconds, as raybootd does.
 TUNED = {
@@ -152,8 +156,15 @@ class UnderRaybootd(Trial):
     def settle(self) -> None:
         """Real faults are hours apart, so the twins have been made anew by the next."""
         super().settle()
-        until(lambda: min(self._metric("twins")) >= TWINS, 400, every=2)
+        until(self._has_twins, 600, every=2)
         self.twins_megabytes = max(self._metric("twins_memory_bytes")) / 1e6
+
+    def _has_twins(self) -> bool:
+        """All of them, or as many as their memory allows."""
+        return all(
+            count >= TWINS or size + size / max(count, 1) > MEMORY_SHARE * limits.memory()
+            for count, size in zip(self._metric("twins"), self._metric("twins_memory_bytes"), strict=True)
+        )
 
     def _metric(self, name: str) -> list[float]:
         return [
@@ -232,6 +243,15 @@ def compare_tasks(rounds: int = 1) -> None:
     save("goodput_task", {"seconds until the task has run again": spreads(found)})
 
 
+def try_unhealed() -> None:
+    def needs_a_person(name: str) -> dict[str, bool]:
+        return {fault: one_round(CONTENDERS[name], [fault])[fault] is None for fault in NEVER_HEALED}
+
+    with ThreadPoolExecutor() as pool:
+        found = dict(zip(plain := list(CONTENDERS)[1:], pool.map(needs_a_person, plain), strict=True))
+    save("goodput_unhealed", {"needed a person": found})
+
+
 def compare_heavy(rounds: int = 3) -> None:
     fault, found = "raylet killed", []
     for _ in range(rounds):
@@ -280,9 +300,7 @@ def main(rounds: int = 7, more: bool = False) -> None:
         found = json.loads((RESULTS / "goodput.json").read_text())["rounds"]
     while len(found["raybootd"]) < rounds:
         for name, kind in CONTENDERS.items():
-            skipped = [
-                f for f in NEVER_HEALED if name != "raybootd" and found[name] and not found[name][0][f]
-            ]
+            skipped = () if name == "raybootd" else NEVER_HEALED
             found[name].append(one_round(kind, [fault for fault in FAULTS if fault not in skipped]))
             print(name, found[name][-1], file=sys.stderr, flush=True)
         found[RELEASE].append(one_round(LastRelease, [HEAD_LOST]))
@@ -292,6 +310,8 @@ def main(rounds: int = 7, more: bool = False) -> None:
 if __name__ == "__main__":
     if "task" in sys.argv:
         compare_tasks(*map(int, sys.argv[2:3]))
+    elif "unhealed" in sys.argv:
+        try_unhealed()
     elif "heavy" in sys.argv:
         compare_heavy(*map(int, sys.argv[2:3]))
     else:
