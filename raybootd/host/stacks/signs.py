@@ -23,6 +23,8 @@ CPU_FOR_A_WAKE = 0.0005
 FOR_EVER = 3000.0
 # Each second. A heartbeat gets fewer.
 REPLIES = 0.45
+# Each second. A service that has nothing to say sends less, to keep its connection open.
+TRICKLE_BYTES = 100
 
 
 class Finding(NamedTuple):
@@ -149,9 +151,15 @@ def _of_the_rest(seen: SeenProcess) -> Finding:
     return _of_coroutines(seen) if seen.loop_lives else Finding()
 
 
+def _of_talk(seen: SeenProcess, whom: str) -> Finding:
+    if 0 < seen.network_bytes < TRICKLE_BYTES:
+        return Finding(Sign.UNKNOWN, f"hears only a few bytes from {whom}")
+    return Finding(Sign.WORKS, f"talks to {whom}")
+
+
 def _of_coroutines(seen: SeenProcess) -> Finding:
     if seen.replies > REPLIES:
-        return Finding(Sign.WORKS, "talks to a service")
+        return _of_talk(seen, "a service")
     if seen.connections:
         return Finding(Sign.UNKNOWN, "may be waiting for a service")
     return Finding(Sign.TIMER, "has coroutines that wake now and then")
@@ -192,7 +200,7 @@ def _of_awaited(one: SeenThread, seen: SeenProcess) -> Finding:
         and not polls_within
         and (seen.replies or (one.changed and thread.waits == "service"))
     ):
-        return Finding(Sign.WORKS, "talks to a service or its peers")
+        return _of_talk(seen, "a service or its peers")
     return _of_a_wait(one, seen, loop)
 
 
