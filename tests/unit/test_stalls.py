@@ -81,6 +81,14 @@ def download():
     client = socket.create_connection(server.getsockname())
     start(lambda peer=server.accept()[0]: [(peer.send(bytes(9999)), time.sleep(0.05)) for _ in range(999)])
     while client.recv(99999): pass
+def listen(line):
+    server = socket.create_server(("127.0.0.1", 0))
+    client = socket.create_connection(server.getsockname())
+    def tell(peer=server.accept()[0]):
+        while True: peer.send(line); time.sleep(0.3)
+    start(tell)
+    for heard in client.makefile():
+        if heard.startswith("done"): return
 print(flush=True)
 """
 PROGRAMS = {
@@ -101,6 +109,8 @@ PROGRAMS = {
     "pack()": Sign.UNKNOWN,
     "evaluate()": Sign.WORKS,
     "download()": Sign.WORKS,
+    "listen(b': ping' + bytes([10]))": Sign.UNKNOWN,
+    "listen(b'data' * 99 + bytes([10]))": Sign.WORKS,
 }
 
 
@@ -392,6 +402,19 @@ def test_health_checks_that_are_still_answered_do_not_put_off_the_first_word(ste
     assert said(world, "short tasks of its still end") == ["node0"]
     world.pass_time(150)
     assert [code for code, _ in exits(world)] == [0, 0, 0]
+
+
+def test_the_minute_runs_from_the_last_task_and_not_from_the_look_that_saw_it(steps):
+    steps.source, steps.lag = "tasks", 4.0
+    world, _ = formed(mode="run", command_seconds=300)
+    world.stacks = {host: replace(waiting(host), takes_calls=True) for host in ("node0", "node1", "node2")}
+    world.pass_time(50)
+    steps.seconds = 1000.0
+    world.pass_time(6)
+    steps.lag = 0.0
+    hang(world)
+    world.pass_time(steps.last + 63 - world.now)
+    assert said(world, " for 1m") == ["node0"]
 
 
 def test_a_job_at_a_breakpoint_is_said_and_left():

@@ -183,7 +183,7 @@ class Watched:
             return
         if takes_calls:
             # Those since the last that took time may be a health check, which must not put off the first word.
-            self._moved(self._calls_at)
+            self._moved(min(self._calls_at, self._pace.stepped_at or at))
             self._doubted_at, self._doubt = at, _TASKS_END
             return
         if silent := sorted(nodes.intersection(sought.silent)):
