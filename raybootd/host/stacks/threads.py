@@ -177,7 +177,7 @@ def _thread(pid: int, dump: _Dump, own: list[_Call]) -> Thread:
     mine = next((call for call in own if not call.is_collective), own[0])
     inside = calls[: next(index for index, call in enumerate(calls) if call is mine)]
     # What the user's line has called, if that is a library's. Decorators are in between.
-    called = [c for c in inside if not c.is_standard and not re.search("wrapper|^_", c.name)]
+    called = [c for c in inside if not c.is_standard and not re.search(r"wrapper|(^|\.)_", c.name)]
     function = (called or [mine])[-1].name
     if called and called[-1].is_rays:
         function = f"ray.{function}" if function in ("get", "wait") else function
