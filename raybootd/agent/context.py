@@ -17,9 +17,11 @@ from raybootd.core.node import Snapshot
 from raybootd.core.protocol.effects import Effect, Reply
 from raybootd.core.protocol.events import Event, Request, RequestOver
 from raybootd.core.protocol.identity import Identity
+from raybootd.core.protocol.messages import Session
 from raybootd.errors import RaybootdError
 from raybootd.host.folders import NodeFolders
 from raybootd.host.threads import Lane
+from raybootd.rayctl.rpc import Rpc
 
 # What a part does in the background. If it returns an event, that is posted.
 Work = Coroutine[Any, Any, Event | None]
@@ -67,6 +69,9 @@ class Context:
     @property
     def snapshot(self) -> Snapshot:
         return self._loop.snapshot
+
+    def gcs(self, session: Session) -> Rpc:
+        return Rpc(session.address, session.gcs_port, self.keys.ray_token)
 
     def post(self, event: Event) -> None:
         try:

@@ -46,12 +46,15 @@ def everyone() -> list[Process]:
     return [process for pid in pids if (process := read(pid))]
 
 
+def environment(pid: int) -> dict[str, str]:
+    """As the process was started with it. Raises OSError."""
+    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}
+
+
 def owner(pid: int) -> str:
-    prefix = f"{OWNER}=".encode()
     with contextlib.suppress(OSError):
-        for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-            if entry.startswith(prefix):
-                return os.fsdecode(entry.removeprefix(prefix))
+        return environment(pid).get(OWNER, "")
     return ""
 
 

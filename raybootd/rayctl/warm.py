@@ -66,13 +66,6 @@ def memory_mark() -> float:
     return 0.95
 
 
-def environment_of(pid: int) -> dict[str, str]:
-    entries = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-    return {
-        name: value for name, _, value in (os.fsdecode(entry).partition("=") for entry in entries) if name
-    }
-
-
 def is_worth_a_twin(imports: Iterable[_Import]) -> bool:
     """Ray's core and the standard library alone take too little time for a twin's memory."""
     modules = (one.module for one in imports if not is_standard(one.module))

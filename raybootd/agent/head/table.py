@@ -27,7 +27,7 @@ class Table:
         }
 
     async def _sync(self, effect: SyncTable) -> TableSynced:
-        gcs = Rpc(effect.session.address, effect.session.gcs_port, self._context.keys.ray_token)
+        gcs = self._context.gcs(effect.session)
         nodes, errors = None, {}
         try:
             nodes = await gcs.living_nodes() if effect.list_nodes else None
@@ -60,7 +60,7 @@ class Table:
         return ""
 
     async def _read_demand(self, effect: ReadDemand) -> DemandRead:
-        gcs = Rpc(effect.session.address, effect.session.gcs_port, self._context.keys.ray_token)
+        gcs = self._context.gcs(effect.session)
         try:
             return DemandRead(*await gcs.demand())
         except RayError:

@@ -11,7 +11,7 @@ from raybootd.core.protocol.effects import DismissHelpers, EndJobs, ReadWork, Si
 from raybootd.core.protocol.events import JobsEnded, WorkRead
 from raybootd.core.protocol.messages import Answer, Session
 from raybootd.errors import RaybootdError
-from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.rpc import RayError
 
 if TYPE_CHECKING:
     from raybootd.rayctl.work.reader import WorkReader
@@ -37,9 +37,6 @@ class Work:
             DismissHelpers: self._dismiss,
         }
 
-    def _gcs(self, session: Session) -> Rpc:
-        return Rpc(session.address, session.gcs_port, self._context.keys.ray_token)
-
     async def _read(self, effect: ReadWork) -> WorkRead:
         from raybootd.rayctl.work.reader import WorkReader
 
@@ -48,7 +45,7 @@ class Work:
         access = effect.session, context.keys.ray_token
         if self._reader is None or self._reader[0] != access:
             self._close()
-            self._reader = access, WorkReader(self._gcs(effect.session), pattern)
+            self._reader = access, WorkReader(self._context.gcs(effect.session), pattern)
             context.start(self._close_when_deposed(), "work reader")
         reader = self._reader[1]
         if pattern and context.plan.mode == "run":
@@ -97,7 +94,7 @@ class Work:
 
         try:
             for job in effect.jobs:
-                await control.end_job(self._gcs(effect.session), job)
+                await control.end_job(self._context.gcs(effect.session), job)
         except RayError as error:
             await asyncio.sleep(RETRY)
             return JobsEnded(effect, str(error))
@@ -107,4 +104,4 @@ class Work:
         from raybootd.rayctl.work import control
 
         with contextlib.suppress(RayError):  # it is asked again while the node drains
-            await control.dismiss_helpers(self._gcs(effect.session), effect.node_id)
+            await control.dismiss_helpers(self._context.gcs(effect.session), effect.node_id)

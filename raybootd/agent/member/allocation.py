@@ -11,7 +11,7 @@ from raybootd.core.protocol.effects import DrainForNotice, LookAtAllocation, Req
 from raybootd.core.protocol.events import AllocationSeen, Requeued
 from raybootd.host.threads import Lane
 from raybootd.launchers import slurm_job
-from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.rpc import RayError
 
 # A node that has been signalled has little time.
 HURRIED_LIMIT, LOOK_LIMIT = 2.0, 5.0
@@ -49,7 +49,7 @@ class SlurmJob:
         return text if again else ""
 
     async def _drain(self, effect: DrainForNotice) -> None:
-        gcs = Rpc(effect.session.address, effect.session.gcs_port, self._context.keys.ray_token)
+        gcs = self._context.gcs(effect.session)
         drains = (gcs.drain(node_id, effect.deadline) for node_id in effect.node_ids)
         for result in await asyncio.gather(*drains, return_exceptions=True):
             if isinstance(result, RayError):

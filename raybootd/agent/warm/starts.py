@@ -24,7 +24,7 @@ from raybootd.agent.warm.twins import Twin, Twins, Wanted
 from raybootd.core.protocol.effects import Say
 from raybootd.core.protocol.ray_names import RAYLET
 from raybootd.host.threads import Lane
-from raybootd.keeper import wire
+from raybootd.keeper import tree, wire
 from raybootd.rayctl import handoff, no_node, warm
 from raybootd.rayctl.rpc import RayError, Rpc
 from raybootd.warm.library import stamp
@@ -126,17 +126,15 @@ class WarmStarts:
 
     def _gcs(self) -> Rpc | None:
         assignment = self._context.snapshot.assignment
-        session = assignment and assignment.session
-        return Rpc(session.address, session.gcs_port, self._context.keys.ray_token) if session else None
+        return self._context.gcs(assignment.session) if assignment and assignment.session else None
 
     def _find_raylet(self) -> _Raylet | None:
         """The last one that this node has had. It blocks."""
         progress = handoff.read_progress(self._context.folders.state / "ray")
         if not (progress and progress.node_id) or (self._raylet and self._raylet.node_id == progress.node_id):
             return self._raylet
-        if (pid := progress.pids.get(RAYLET)) and (env := warm.environment_of(pid)).get(
-            AGENT
-        ) == self._socket:
+        env = tree.environment(pid) if (pid := progress.pids.get(RAYLET)) else {}
+        if env.get(AGENT) == self._socket:
             logs = Path(progress.logs)
             self._raylet = _Raylet(progress.node_id, env, logs, warm.folder_of_runs(logs))
             self._twins.pause()

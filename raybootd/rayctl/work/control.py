@@ -44,13 +44,9 @@ def signal_job(job: ObservedJob, number: int) -> bool:
 
 
 def _is_of(job: ObservedJob, process: tree.Process) -> bool:
-    prefix = f"{names.JOB_CONFIG_VARIABLE}=".encode()
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        for entry in Path(f"/proc/{process.pid}/environ").read_bytes().split(b"\0"):
-            if entry.startswith(prefix):
-                return bool(
-                    json.loads(entry.removeprefix(prefix))["metadata"][names.SUBMISSION_METADATA] == job.id
-                )
+        config = json.loads(tree.environment(process.pid)[names.JOB_CONFIG_VARIABLE])
+        return bool(config["metadata"][names.SUBMISSION_METADATA] == job.id)
     return False
 
 
