@@ -26,6 +26,8 @@ FROZEN_AT_START = 300
 # An agent that lets half of a lease go by is replaced this soon, so that the next can still renew it.
 FROZEN_UNDER_LEASE = 3
 SWEEP_LIMIT = 30.0
+# For an orphan that may be anyone's. One that hangs as it exits must not hold up every sweep.
+UNDECIDED_LIMIT = 2.0
 # Agents that end within STABLE_AFTER seconds of their start, this many in a row, will not get better.
 MOST_CRASHES = 10
 STABLE_AFTER = 60.0
@@ -387,7 +389,10 @@ class Keeper:
         families = self._families()
         for name, deadline in list(self._sweeps.items()):
             tree.kill(families.get(name, []))
-            if name not in families or time.monotonic() > deadline:
+            may_be_left = (
+                tree.UNDECIDED in families and time.monotonic() < deadline - SWEEP_LIMIT + UNDECIDED_LIMIT
+            )
+            if not (name in families or may_be_left) or time.monotonic() > deadline:
                 del self._sweeps[name], self._children[name]
                 self._leases.pop(name, None)
                 self._publish()

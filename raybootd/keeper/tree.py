@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 # Every child carries `<its name>:<the node's state folder>` in this variable.
 OWNER = "RAYBOOTD_OWNER"
+# The family of the orphans whose origin cannot be read just now.
+UNDECIDED = ""
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -87,8 +89,15 @@ def families(
     for process in processes:
         if process.parent == keeper and process.pid not in strangers:
             name = by_pid.get(process.pid) or by_pid.get(process.group) or by_pid.get(process.session)
-            roots.setdefault(name or owner(process.pid).partition(":")[0] or heir, []).append(process)
+            roots.setdefault(name or _origin(process, heir), []).append(process)
     return {name: with_descendants(group, processes) for name, group in roots.items()}
+
+
+def _origin(orphan: Process, heir: str) -> str:
+    if name := owner(orphan.pid).partition(":")[0]:
+        return name
+    # While a process execs or exits, /proc shows neither its variables nor its words.
+    return heir if command_line(orphan) and not owner(orphan.pid) else UNDECIDED
 
 
 def leftovers(folder: str) -> list[Process]:
