@@ -262,8 +262,9 @@ class Watched:
         return self._timeout is not None and self._is_stuck(at, self._timeout)
 
     def _is_due(self, at: float) -> bool:
-        # One line will do where the end is only a look or two away.
-        ends_soon = self._doubted_at < at and self._ends(at + 3 * self._period)
+        # One line will do where the end is only a look or two away, and still comes about a minute after the last move.
+        soon = min(at + 3 * self._period, self.moved_at + STALLED_AFTER + self._period / 2)
+        ends_soon = self._doubted_at < at and self._ends(soon)
         return self._ends(at) or (
             not (self.fault or ends_soon) and at - self.moved_at + 1e-6 >= self._say_after
         )
