@@ -74,8 +74,11 @@ STORIES = {
     "the later of two heads stays": Story(
         Shape(mode="run", minimum=2, retries=1), [(4.0, "isolate", 0, 14.0)]
     ),
-    "a claim is stored by a majority first": Story(
+    "a head that is cut off starts no attempt": Story(
         Shape(mode="run", minimum=2, retries=1), [(4.0, "isolate", 0, 14.0)]
+    ),
+    "a claim is stored by a majority first": Story(
+        Shape(mode="run", minimum=1, retries=1), [(4.0, "isolate", 0, 14.0)]
     ),
     "a command that its lease ended did not finish": Story(
         Shape(mode="run", nodes=4, store=True, retries=1, command_on_term="exit 0"),
