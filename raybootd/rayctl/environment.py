@@ -13,9 +13,9 @@ from raybootd.core.protocol.messages import Compatibility
 from raybootd.errors import UsageError
 from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
-from raybootd.rayctl import internals, tls_files
+from raybootd.rayctl import arguments, internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
-from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, teardown, user
+from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, early_calls, placement, teardown, user
 
 LARGE_CLUSTER = 100
 
@@ -87,6 +87,7 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     defaults |= {} if _is_large(plan) else {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
     env |= coroutines.VARIABLES | teardown.VARIABLES
     env |= dead_calls.VARIABLES | (placement.VARIABLES if plan.settings.head_store else {})
+    env |= early_calls.VARIABLES if plan.mode == "run" and arguments.has_dashboard(plan) else {}
     env |= checkpoints.VARIABLES if plan.settings.requeue else {}
     return env | _unless_set(defaults)
 

@@ -240,6 +240,7 @@ TRAIN_TEARDOWN = Feature(
     ),
     since=(2, 61),
 )
+EARLY_CALLS = Feature("an early call to the state API may time out", (work.STATE_REQUEST,))
 COROUTINES = Feature(
     "`stacks` shows no coroutines", (work.NEW_EVENT_LOOP,), _in("_raylet.so", "AsyncIO Thread")
 )
@@ -291,6 +292,7 @@ FEATURES = (
     OFF_THE_HEAD,
     TRAIN_NOTICE,
     TRAIN_TEARDOWN,
+    EARLY_CALLS,
     COROUTINES,
 )
 

@@ -9,12 +9,31 @@ from pathlib import Path
 import pytest
 
 from raybootd.rayctl import internals, setup_worker, warm
-from raybootd.rayctl.work import names, teardown
+from raybootd.rayctl.work import early_calls, names, teardown
 from tests.conftest import need_module
 
 SHOW = (
     "import json, os, ray, sys; print(json.dumps([sys.argv, os.getcwd(), dict(os.environ)], sort_keys=True))"
 )
+ASK_STATE = """
+import contextlib, requests
+from ray.util.state.api import StateApiClient
+from ray.util.state.common import ListApiOptions, StateResource
+
+def answer(*_, timeout, **__):
+    print(round(timeout))
+    if not answers.pop(0):
+        raise requests.ReadTimeout
+    response = requests.Response()
+    response.status_code, response._content = 200, b'{"result": true, "data": {"result": {}}}'
+    return response
+
+requests.request, answers = answer, [False, False, True, True]
+for seconds in (10, 30, 30, 30):
+    with contextlib.suppress(Exception):
+        client = StateApiClient("http://127.0.0.1:1")
+        client.list(StateResource.NODES, ListApiOptions(timeout=seconds), False)
+"""
 TEAR_DOWN = """
 import sys, types, ray
 from ray.train.torch.config import _TorchBackend
@@ -63,3 +82,9 @@ def test_only_a_group_with_a_dead_worker_is_not_waited_for_and_the_users_setting
     argv = [sys.executable, "-c", TEAR_DOWN, names.TEARDOWN_VARIABLE]
     printed = subprocess.check_output(argv, env=os.environ | teardown.VARIABLES, text=True)
     assert printed.splitlines() == ["NoneType ValueError", f"NoneType ValueError {names.DEAD_WORKER}"]
+
+
+def test_the_state_api_waits_for_a_dashboard_that_has_not_answered_yet_unless_it_is_in_a_hurry():
+    env = os.environ | early_calls.VARIABLES | {"RAY_AUTH_MODE": "disabled"}
+    asked = subprocess.run([sys.executable, "-c", ASK_STATE], env=env, capture_output=True, text=True)
+    assert asked.stdout.split() == ["8", "120", "120", "24"], asked.stderr

@@ -26,8 +26,7 @@ from raybootd.net import forward, tunnel
 from raybootd.net.relay import Relay
 from raybootd.rayctl import arguments, tls_files
 from raybootd.rayctl.dashboard_calls import FORWARD_TO
-
-DASHBOARD_START = 120.0
+from raybootd.rayctl.work.early_calls import DASHBOARD_START
 
 
 class Relays:

@@ -63,6 +63,7 @@ PYTHON_KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
 REGISTER_CHECKPOINT = (
     "ray.train.v2._internal.execution.checkpoint.checkpoint_manager:CheckpointManager.register_checkpoint"
 )
+STATE_REQUEST = "ray.util.state.api:StateApiClient._make_http_get_request"
 TORCH_TEARDOWN = "ray.train.torch.config:_TorchBackend.on_shutdown"
 TEARDOWN_VARIABLE = "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S"
 LAST_POLL, DEAD_WORKER = "get_latest_poll_status", "WorkerHealthCheckFailedError"
