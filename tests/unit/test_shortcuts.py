@@ -88,3 +88,16 @@ def test_the_state_api_waits_for_a_dashboard_that_has_not_answered_yet_unless_it
     env = os.environ | early_calls.VARIABLES | {"RAY_AUTH_MODE": "disabled"}
     asked = subprocess.run([sys.executable, "-c", ASK_STATE], env=env, capture_output=True, text=True)
     assert asked.stdout.split() == ["8", "120", "120", "24"], asked.stderr
+
+
+def test_a_function_is_wrapped_once_though_its_line_of_the_pth_file_runs_twice():
+    program = """
+from raybootd.rayctl.work import patches
+for _ in range(2):
+    patches.on_import("colorsys:ONE_THIRD", lambda value: [value], "nothing")
+    patches.on_import("colorsys:gone", print, "a feature is off")
+import colorsys
+print(colorsys.ONE_THIRD == [1 / 3])
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr.count("a feature is off")) == ("True\n", 1)

@@ -6,9 +6,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# In a virtual environment, Python runs each line of a .pth file twice.
+_asked: set[tuple[str, str]] = set()
+
 
 def on_import(name: str, wrap: Callable[[Any], Any], without: str) -> None:
     """`name` reads `module:attribute`. If Ray lacks that, the process says what holds `without` it."""
+    if (name, without) in _asked:
+        return
+    _asked.add((name, without))
     module, _, path = name.partition(":")
     *owners, attribute = path.split(".")
 
