@@ -87,7 +87,8 @@ def cost_of_the_watch() -> dict:
     found = {}
     for name, line in lines.items():
         with Net(1) as net:
-            waits = json.loads(net[0].run(*line).stdout.splitlines()[-1])
+            lines_printed = net[0].run(*line).stdout.splitlines()
+        waits = json.loads(next(printed for printed in lines_printed if printed.startswith("{")))
         found[name] = {load: spread(percents) for load, percents in waits.items()}
     return found
 
