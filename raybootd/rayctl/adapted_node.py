@@ -4,8 +4,8 @@
 - A process that Ray can live without is started again, where Ray would end the whole node.
 - The raylet waits neither for the dashboard nor for its own agents.
 - The first driver does not wait for a worker for each core. It would wait for ever if the raylet gave up on one.
-- Under `run`, the dashboard and the Ray Client server start once the host has a core to spare. Their callers
-  wait for them. `ray status` would not wait for the autoscaler, so that starts at once.
+- Under `run`, the dashboard, the Ray Client server and a worker's dashboard agent start once the host has a core
+  to spare. Nothing would wait for the autoscaler or for the head's agent, which takes jobs, so those start at once.
 
 `internals` lists each private name that is used here, and the starter checks that list before it imports this.
 """
@@ -14,6 +14,8 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -26,14 +28,11 @@ from ray._private import services
 from raybootd.core.processes.backoff import Backoff
 from raybootd.core.protocol.ray_names import DASHBOARD, GCS, OPTIONAL, RAYLET
 from raybootd.keeper import tree
-from raybootd.rayctl import handoff, internals, logs
+from raybootd.rayctl import handoff, internals, logs, spare_core
 from raybootd.rayctl.handoff import Exit
 
 POLL = 0.1
 REGISTRATION_TIMEOUT = 120
-# The longest that they wait for that core, and for how many looks in a row it must be free.
-SPARE_CORE_WAIT = 8.0
-SPARE_CORE_LOOKS = 3
 
 
 def install(folder: Path, temp: Path, orders: handoff.Orders, limits: list[str]) -> None:
@@ -57,6 +56,12 @@ def _hide_raylet(alias: Path) -> None:
     alias.symlink_to(services.RAYLET_EXECUTABLE)
     services.RAYLET_EXECUTABLE = str(alias)
     _change_commands(r"^(--dashboard_agent_command=.*? -u) ", r"\1 -P -m raybootd.rayctl.bare_agent ")
+
+
+def _postpone_agent() -> None:
+    """Unless the agent is to choose one of its ports, since the raylet then waits for it."""
+    waiting = subprocess.list2cmdline([sys.executable, "-I", "-S", spare_core.__file__]).replace("\\", r"\\")
+    _change_commands(rf"^({internals.AGENT_COMMAND})(?!.*port=0\b)", rf"\g<1>{waiting} ")
 
 
 def _change_commands(pattern: str, replacement: str) -> None:
@@ -108,6 +113,8 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
         logs.open_to_drivers(self.get_logs_dir_path())
         self._link_session()
         self._announce_agent()
+        if self.postpones and self._agent_file and not self.head:
+            _postpone_agent()
         super().start_ray_processes()
         self._publish()
         self._await_registration()
@@ -160,13 +167,11 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
 
     def _watch(self) -> None:
         """Takes the place of the loop of `--block`. Whether the node ends is for the agent to say."""
-        written, deadline, free_looks = None, time.monotonic() + SPARE_CORE_WAIT, 0
+        written, wait = None, spare_core.Wait()
         while True:
-            if self._postponed:
-                free_looks = free_looks + 1 if _has_spare_core() else 0
-                if not self.postpones or free_looks >= SPARE_CORE_LOOKS or time.monotonic() > deadline:
-                    self._due |= dict.fromkeys(self._postponed, 0.0)
-                    self._postponed, self.postpones = [], False
+            if self._postponed and (not self.postpones or wait.is_over()):
+                self._due |= dict.fromkeys(self._postponed, 0.0)
+                self._postponed, self.postpones = [], False
             for name, infos in list(self.all_processes.items()):
                 process = infos[0].process
                 if process.poll() is not None and process.pid not in self._reported:
@@ -216,12 +221,6 @@ class AdaptedNode(ray_node.Node):  # type: ignore[misc]
         except OSError:
             return False  # a full disk is no reason to end Ray
         return True
-
-
-def _has_spare_core() -> bool:
-    """The count of threads that can run includes this one."""
-    runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
-    return runnable <= (os.cpu_count() or 1)
 
 
 def _kill_dashboard_modules() -> None:

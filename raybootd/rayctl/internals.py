@@ -82,7 +82,7 @@ ADAPTED_NODE = Feature(
     ),
 )
 # What a Node sets on itself as it starts, so that only its source shows them.
-NODE_ATTRIBUTES = ("all_processes", "_ray_params", "_gcs_client", "_gcs_address")
+NODE_ATTRIBUTES = ("all_processes", "head", "_ray_params", "_gcs_client", "_gcs_address")
 LOOPBACK_WORKERS = Feature(
     "`--local` can start only one node",
     ("ray._private.ray_constants:ENABLE_RAY_CLUSTER", "ray._private.services:get_node_ip_address"),

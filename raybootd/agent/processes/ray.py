@@ -85,7 +85,7 @@ class Rays:
                 env[FOR_THE_DASHBOARD] = f"{address},{port}"
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
             args, bare = [*start.args, f"--temp-dir={temp}", *joins], effect.kind == "bare head"
-            first = context.plan.mode == "run" and effect.kind == "head"
+            first = context.plan.mode == "run" and not bare
             orders = handoff.Orders(args, env, loopback, bare, command_first=first)
             handoff.write(context.folders.state / effect.name, orders)
             return start
