@@ -380,6 +380,26 @@ def test_where_steps_are_known_the_timeout_runs_from_the_last_though_the_first_l
     assert bool(said(world, "--stall-timeout ends the attempt")) == is_ended
 
 
+def test_work_that_one_node_showed_before_the_first_step_does_not_put_off_the_timeout(steps):
+    steps.seconds = 12.0
+    world, _ = formed(mode="run", command_seconds=300, stall_timeout=60)
+    world.pass_time(13)
+    steps.seconds = 2.0
+    world.pass_time(90)
+    hang(world)
+    hung, unseen = world.stacks, set(world.stacks)
+
+    class BlindAtFirst(dict):
+        def get(self, node, _=None):
+            is_new = node in unseen
+            unseen.discard(node)
+            return replace(hung[node], sign=Sign.UNKNOWN, reason="it is new") if is_new else hung[node]
+
+    world.stacks = BlindAtFirst(hung)
+    world.pass_time(64)
+    assert "node0" in said(world, "--stall-timeout ends the attempt")
+
+
 @pytest.mark.parametrize(("seconds", "lag"), [(2.0, 100.0), (25.0, 0.0)])
 def test_steps_that_are_known_late_or_come_seldom_are_no_stall(steps, seconds, lag):
     steps.seconds = seconds

@@ -68,7 +68,8 @@ class Watched:
         if step and step[1] > (self._pace.stepped_at or -1e9) + 0.05:
             self._pace.step(*step[1:])
             if self._has_steps:
-                self._still_at_work = False
+                # Once the steps stop, every node needs a first look to compare the next with.
+                self._still_at_work, self._worker = False, None
                 self._moved(step[1])
             else:
                 self._tasks_at = turn.now
