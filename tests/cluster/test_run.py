@@ -192,6 +192,20 @@ def test_a_fault_that_fails_the_command_is_the_last_line_everywhere(hosts):
     assert why["log_tail"]
 
 
+def test_an_actor_that_is_made_and_lost_between_two_looks_links_the_fault_to_the_job(hosts):
+    job = (
+        "import os, time, ray\n"
+        "Brief = type('Brief', (), {'work': lambda _: (os.kill(int(os.environ['RAY_RAYLET_PID']), 9), time.sleep(99))})\n"
+        "actor = ray.remote(label_selector={'raybootd/name': 'node1'})(Brief).remote()\n"
+        "ray.get(actor.work.remote())"
+    )
+    # As when the driver's last report of its tasks is lost.
+    env = {"RAY_task_events_report_interval_ms": "0"}
+    runs = hosts(2).everywhere("run", *NO_DASHBOARD, "--", "python", "-c", job, env=env)
+    assert [run.wait() for run in runs] == [1, 1]
+    assert runs[0].last_line.startswith("raybootd: node1: the raylet was killed by SIGKILL; then")
+
+
 def test_a_spare_takes_a_lost_hosts_place_and_the_command_runs_again(hosts):
     net = hosts(3)
     line = (

@@ -18,6 +18,7 @@ class Job:
         self.doomed = self.went_unheard = self.succeeded_unaware = False
         # The agents that have read it from GCS while it ran.
         self.seen_by = set()
+        self.failure = None
         self.world.jobs.append(self)
         self.world.tell(driver.host.name, f"JOB {self.id} starts")
         self.world.after(seconds, self.end, "failed" if code else "succeeded", code)
@@ -71,5 +72,6 @@ class Job:
             started=self.began,
             holds={raylet.node_id: Holding(actors=1) for raylet in living},
             step_source="tasks",
+            failure=self.failure,
             stepped=self.stood_since or (self.world.now if self.runs else None),
         )

@@ -2,8 +2,11 @@
 
 import pytest
 
+from raybootd.core.protocol.jobs import Failure
+from tests.simulation.faults import Faults
 from tests.simulation.jobs import Job
 from tests.simulation.stories import attempts, exits, formed
+from tests.simulation.world import Shape, World
 
 
 def job(world, driver, *actors, **more):
@@ -62,6 +65,24 @@ def test_a_sites_check_that_fails_briefly_does_not_excuse_the_jobs_own_error():
     faults.fail_check(world.hosts[1], 25)
     world.pass_time(30)
     assert (len(attempts(world)), exits(world)[0][0]) == (1, 1)
+
+
+@pytest.mark.parametrize("known_after", [0, 5])
+def test_a_node_that_a_job_has_used_only_between_two_looks_is_blamed(known_after):
+    world = World(Shape(mode="run", voters=1, command_seconds=15, command_code=1, command_is_fragile=False))
+    faults = Faults(world)
+    world.boot()
+    while not world.jobs:
+        world.pass_time(0.001)
+    command, raylet = world.jobs[0], world.hosts[2].keeper.processes["ray"]
+    command.raylets.clear()
+    world.pass_time(5)
+    command.stand_still()
+    faults.kill_raylet(world.hosts[2])
+    world.pass_time(known_after)
+    command.failure = Failure("its node has died", raylet.node_id, "node", world.now)
+    world.pass_time(20)
+    assert exits(world)[0][1].startswith("node2: ")
 
 
 @pytest.mark.parametrize("store", [False, True])

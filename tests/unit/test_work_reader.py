@@ -31,7 +31,7 @@ ONE, TWO = b"\x01\0\0\0", b"\x02\0\0\0"
 class Gcs(grpc.GenericRpcHandler):
     def __init__(self):
         self.jobs, self.actors, self.finished, self.kv = [], [], [], {}
-        self.calls, self.broken, self.stored = [], None, 0
+        self.calls, self.broken, self.stored, self.dead = [], None, 0, []
 
     def service(self, details):
         name = details.method.rpartition("/")[2]
@@ -55,7 +55,7 @@ class Gcs(grpc.GenericRpcHandler):
         return {"results": [{"key": key, "value": self.kv[key]} for key in request.keys if key in self.kv]}
 
     def GetAllActorInfo(self, request):
-        return {"actor_table_data": self.actors if request.filters.state == 2 else []}
+        return {"actor_table_data": {2: self.actors, 4: self.dead}.get(request.filters.state, [])}
 
     def GetAllPlacementGroup(self, request):
         return {}
@@ -192,6 +192,22 @@ async def test_a_job_that_has_lost_its_supervisor_has_failed_whatever_ray_still_
     gcs.actors.clear()
     (job,) = await gcs.reader.read("thorough")
     assert (job.state, job.exit_code, job.error) == ("failed", None, "the job's supervisor has died")
+
+
+@pytest.mark.parametrize(
+    ("reason", "before_the_end", "nodes"),
+    [("NODE_DIED", 1, [NODE.hex()]), ("NODE_DIED", 60, []), ("NODE_DIED", -1, []), ("WORKER_DIED", 1, [])],
+)
+async def test_an_actor_lost_with_its_node_just_before_the_end_is_a_failure(
+    gcs, reason, before_the_end, nodes
+):
+    ended = int(time.time()) - 2
+    gcs.drive(ONE, is_dead=True, end_time=ended * 1000)
+    cause = {"actor_died_error_context": {"reason": reason, "error_message": "it died"}}
+    gcs.act(ONE, "Mine", death_cause=cause, end_time=(ended - before_the_end) * 1000)
+    gcs.dead.append(gcs.actors.pop())
+    (job,) = await gcs.reader.read("thorough")
+    assert [failure.node_id for failure in [job.failure] if failure] == nodes
 
 
 async def test_an_id_that_is_used_again_is_a_new_job(gcs):

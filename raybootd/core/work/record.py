@@ -23,7 +23,7 @@ class Record:
         self._turn = turn
         self._session: Session | None = None
         self._jobs: dict[str, Job] = {}
-        # By Ray's id, the name of each node that lives or that a job has used.
+        # By Ray's id, the name of each node that lives, has just had a fault, or was used by a job.
         self._names: dict[str, str] = {}
         self._reading: ReadWork | None = None
         self._wanted: Depth | None = None
@@ -72,10 +72,12 @@ class Record:
         if read.error:
             self._failing_since = self._failing_since or turn.now
         else:
-            self._names |= {node.node_id: name for name, node in turn.seen.cluster.in_ray.items()}
+            living = {node.node_id: name for name, node in turn.seen.cluster.in_ray.items()}
+            self._names |= living
             self._jobs = {job.id: self._entry(job) for job in read.jobs}
-            used = {name for job in self._jobs.values() for name in job.has_used}
-            self._names = {id: name for id, name in self._names.items() if name in used}
+            wanted = {name for job in self._jobs.values() for name in job.has_used}
+            wanted |= {one.fault.node for one in turn.seen.blame.recent}
+            self._names = {id: name for id, name in self._names.items() if name in wanted} | living
             if read.fed != self._fed:
                 self._fed, self._fed_at = read.fed, read.fed and self._by_own_clock(read.fed)
             self._looked, self._failing_since = asked.at, None

@@ -41,11 +41,11 @@ def of_task(error: Any) -> tuple[FailureKind, str] | None:
     if kind is None or not error.ListFields() or error.error_message.startswith(names.JOB_FINISHED):
         return None
     if kind.name == "ACTOR_DIED":
-        return _of_actor(error.actor_died_error)
+        return of_actor(error.actor_died_error)
     return (_KINDS[kind.name], gist(error.error_message)) if kind.name in _KINDS else None
 
 
-def _of_actor(cause: Any) -> tuple[FailureKind, str] | None:
+def of_actor(cause: Any) -> tuple[FailureKind, str] | None:
     if cause.HasField("creation_task_failure_context"):
         return "exception", gist(cause.creation_task_failure_context.formatted_exception_string)
     if cause.HasField("oom_context"):

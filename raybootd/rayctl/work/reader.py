@@ -23,6 +23,8 @@ from raybootd.rayctl.work.steps import Steps
 
 # Ray's workers report their tasks this often.
 REPORT_PERIOD = 1.0
+# A driver's last report may be lost as it exits. For this many seconds, the table of actors makes up for that.
+LAST_MOMENTS = 10.0
 # The share of one core that each table may cost.
 SHARES = {
     "jobs": 0.002,
@@ -118,6 +120,8 @@ class WorkReader:
         if busy:
             await self._if_due("steps", self._read_steps)
             await self._if_due("failures", self._read_failures)
+        if thorough:
+            await self._add_lost_actors()
 
     async def _read_jobs(self, thorough: bool) -> None:
         known = self._tables
@@ -171,6 +175,16 @@ class WorkReader:
             ]
             for ray_id, failures in found.items()
         }
+
+    async def _add_lost_actors(self) -> None:
+        """An actor may have been made, and lost with its node, between two looks."""
+        for driver in self._tables.drivers:
+            if not driver.alive and driver.ended > time.time() - 3 * LAST_MOMENTS:
+                self._failures.setdefault(driver.id, []).extend(
+                    failure
+                    for failure in await tables.lost_actors(self._gcs, driver.id)
+                    if driver.ended - LAST_MOMENTS < failure.time < driver.ended
+                )
 
     def _owners(self) -> dict[str, str]:
         return {ray_id: job.id for job in self._jobs for ray_id in job.ray_ids}

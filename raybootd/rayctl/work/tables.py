@@ -5,13 +5,14 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from raybootd.core.protocol.jobs import JobState
+from raybootd.core.protocol.jobs import Failure, JobState
 from raybootd.rayctl.work import errors, names, user
 from raybootd.rayctl.work.connection import Connection
 
 LONGEST_COMMAND = 1000
 # CPU seconds for each actor, dead ones too, that GCS passes over.
 SCAN_COST = 2e-7
+MOST_DEAD = 1000
 _ROWS_A_TURN = 1000
 _REMOVED = 3
 
@@ -154,6 +155,18 @@ async def actors(gcs: Connection) -> list[Actor]:
             if count % _ROWS_A_TURN == 0:
                 await asyncio.sleep(0)
     return list(found.values())
+
+
+async def lost_actors(gcs: Connection, job: str) -> list[Failure]:
+    """Those of that job that have died with their node."""
+    filters = {"job_id": bytes.fromhex(job), "state": "DEAD"}
+    reply = await gcs.call(names.GET_ACTORS, show_dead_jobs=True, limit=MOST_DEAD, filters=filters)
+    gcs.cost += SCAN_COST * reply.total
+    return [
+        Failure(why[1], row.address.node_id.hex(), "node", row.end_time / 1000)
+        for row in reply.actor_table_data
+        if (why := errors.of_actor(row.death_cause)) and why[0] == "node"
+    ]
 
 
 def _actor(row: Any) -> Actor:
