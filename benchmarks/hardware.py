@@ -27,17 +27,15 @@ if os.environ["RAYBOOTD_ATTEMPT"] == "0":
 """
 
 
-def quarantined_at(host, count: int) -> float:
-    """When its journal said so for that time."""
-
+def seconds_until_said(host, began: float, words: str) -> float:
     def times() -> list[float]:
-        lines = host.sh("cat /tmp/raybootd-0/*/*/*/logs/*/journal.jsonl").splitlines()
-        return [entry["time"] for entry in map(json.loads, lines) if " is quarantined: " in entry["message"]]
+        entries = map(json.loads, host.sh("cat /tmp/raybootd-0/*/*/*/logs/*/journal.jsonl").splitlines())
+        return [entry["time"] for entry in entries if entry["time"] > began and words in entry["message"]]
 
-    return until(lambda: times()[count - 1 :], every=1)[0]
+    return until(times, every=1)[0] - began
 
 
-def marked_out(rounds: int) -> tuple[dict[str, list[float]], dict[str, float]]:
+def marked_out(rounds: int) -> tuple[dict[str, dict[str, list[float]]], dict[str, float]]:
     with Net(2) as net:
         gpus, port = FakeGpus(net.folder), FakePort(net.folder / "class")
         net[1].run("mount", "--bind", net.folder / "class", "/sys/class")
@@ -54,14 +52,16 @@ def marked_out(rounds: int) -> tuple[dict[str, list[float]], dict[str, float]]:
             "a dead port": (lambda: port.set(active=False), lambda: port.set(active=True)),
             "a hung driver": (lambda: gpus.fail("hang"), lambda: gpus.mend("hang")),
         }
-        seconds, count = {name: [] for name in faults}, 0
+        seconds = {name: {"found": [], "quarantined": []} for name in faults}
         for number in range(rounds):
-            # A hang takes most of a minute, and varies only with the poll.
+            # A hang takes over a minute, and varies only with the poll.
             for name, (strike, mend) in list(faults.items())[: 3 if number else 4]:
-                time.sleep(number * 3 / rounds)  # spread over the polls' periods
-                began, count = time.time(), count + 1
+                # NVML tells of no Xid from before the node listened again. The rest spreads over the polls' periods.
+                time.sleep(2 + number * 3 / rounds)
+                began = time.time()
                 strike()
-                seconds[name].append(quarantined_at(net[1], count) - began)
+                seconds[name]["found"].append(seconds_until_said(net[1], began, "node1: "))
+                seconds[name]["quarantined"].append(seconds_until_said(net[1], began, " is quarantined: "))
                 mend()
                 until(lambda: net[0].raybootd("undrain", "node1", check=False).returncode == 0)
     return seconds, cost
@@ -132,7 +132,9 @@ def harmless() -> dict[str, dict]:
 def main(rounds: int = 7) -> None:
     seconds, cost = marked_out(rounds)
     figures = {
-        "seconds to quarantined": {name: spread(values) for name, values in seconds.items()},
+        "seconds after a fault": {
+            name: {step: spread(values) for step, values in steps.items()} for name, steps in seconds.items()
+        },
         "seconds from an Xid to the command running again": spread([running_again() for _ in range(rounds)]),
         "the process that watches 8 GPUs": {name: round(value, 2) for name, value in cost.items()},
         "harmless events": harmless(),

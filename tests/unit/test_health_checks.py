@@ -57,8 +57,9 @@ async def gpus(tmp_path):
         )
         watches.append(running := health.Running(row, nvidia.Watch(subject)))
 
-        async def look():
-            running.hurry()
+        async def look(hurried=True):
+            if hurried:
+                running.hurry()
             return seen(await running.look())
 
         return look
@@ -146,6 +147,16 @@ async def test_an_xid_stands_across_agents_until_a_reset_for_which_the_gpus_are_
     gpus.access = "listen"
     await look()
     assert not gpus.reset()
+
+
+async def test_a_node_that_returns_listens_for_xids_with_no_pause(gpus, monkeypatch):
+    monkeypatch.setattr(nvidia, "PAUSE", 1000.0)
+    look, gpus.access = gpus.watch(limit=10), "glance"
+    await look()
+    gpus.access = "listen"
+    assert await look(hurried=False) == []
+    gpus.xid(1, 79)
+    assert await settled(look) == [FELL_OFF]
 
 
 async def test_during_a_repair_the_gpus_are_not_opened_even_by_a_look_that_hangs(gpus, monkeypatch):

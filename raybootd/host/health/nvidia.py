@@ -33,6 +33,8 @@ class Watch:
         # What the child was started for. None once it has been told to end.
         self._started_for: GpuAccess | None = None
         self._next_start = 0.0
+        # At the last try to start a child. A node that has returned since then must listen at once.
+        self._tried_for: GpuAccess = "listen"
         self._hurried = asyncio.Event()
 
     async def look(self) -> list[HealthFinding]:
@@ -42,7 +44,8 @@ class Watch:
             if self._started_for != self._access():
                 await self._let_go()
                 await self._pause()
-                if self._access() == "none" or await asyncio.to_thread(_is_being_reset):
+                self._tried_for = self._access()
+                if self._tried_for == "none" or await asyncio.to_thread(_is_being_reset):
                     self._next_start = time.monotonic() + PAUSE
                     return self._unknown("the GPUs are not checked during a repair or a reset")
                 await self._start()
@@ -61,13 +64,12 @@ class Watch:
         return [*self._judge.owed(), HealthFinding("warning", text, unknown=True)]
 
     async def _pause(self) -> None:
-        access = self._access()
         while time.monotonic() < self._next_start and not self._hurried.is_set():
+            if self._access() == "listen" != self._tried_for:
+                break
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(NOTICE):
                     await self._hurried.wait()
-            if self._access() == "listen" != access:
-                break
         self._hurried.clear()
 
     async def _start(self) -> None:
