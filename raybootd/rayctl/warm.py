@@ -121,9 +121,8 @@ def _waiting(row: Any) -> WaitingActor:
     return WaitingActor(row.class_name, str(threads), row.owner_address.worker_id.hex())
 
 
-async def read_recipes(server: Rpc, known_version: bytes) -> tuple[bytes, bytes | None]:
+async def read_recipes(connection: Connection, known_version: bytes) -> tuple[bytes, bytes | None]:
     """Their version, and their text unless that is the known one. Raises RayError."""
-    connection = Connection(server)
     version = (await connection.values(_NAMESPACE, ["version"])).get("version", b"")
     if version == known_version:
         return version, None
@@ -131,7 +130,6 @@ async def read_recipes(server: Rpc, known_version: bytes) -> tuple[bytes, bytes 
     return version, text
 
 
-async def write_recipes(server: Rpc, text: bytes) -> None:
-    connection = Connection(server)
+async def write_recipes(connection: Connection, text: bytes) -> None:
     for key, value in ((b"recipes", text), (b"version", hashlib.sha256(text).digest())):
         await connection.call(names.KV_PUT, namespace=_NAMESPACE, key=key, value=value, overwrite=True)

@@ -27,6 +27,7 @@ from raybootd.host.threads import Lane
 from raybootd.keeper import tree, wire
 from raybootd.rayctl import handoff, no_node, warm
 from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.work.connection import Connection
 from raybootd.warm.library import stamp
 from raybootd.warm.variables import AGENT, THREADS, overlay
 
@@ -107,6 +108,8 @@ class WarmStarts:
 
     async def _keep_recipes(self) -> None:
         plan = self._context.plan
+        # A TLS handshake for each read would cost an idle node, and GCS, more than all else.
+        connect = functools.lru_cache(maxsize=1)(Connection)
         while True:
             await asyncio.sleep(max(PERIOD, max(plan.crowd, plan.maximum or 0) / READS_A_SECOND))
             with contextlib.suppress(OSError, RayError):
@@ -114,9 +117,9 @@ class WarmStarts:
                 own = await self._lane.run(self._learning.recipes, raylet.logs) if raylet else []
                 self._recipes = recipes.merged(self._recipes, own, time.time())
                 if gcs := self._gcs():
-                    await self._share(gcs)
+                    await self._share(connect(gcs))
 
-    async def _share(self, gcs: Rpc) -> None:
+    async def _share(self, gcs: Connection) -> None:
         version, text = await warm.read_recipes(gcs, self._shared[0])
         shared = self._shared[1] if text is None else recipes.merged({}, recipes.decode(text), time.time())
         self._shared = version, shared
