@@ -95,7 +95,8 @@ async def main(first: int, count: int, folder: Path, flags: list[str]) -> None:
     print("prepared", flush=True)
     await asyncio.to_thread(sys.stdin.readline)
     for member in members:
-        member.context.directory = Directory(plan, TakingTurns(Signer(keys.signing, plan.cluster)), "serve")
+        client = TakingTurns(Signer(keys.signing, plan.cluster), encrypts=plan.settings.tls)
+        member.context.directory = Directory(plan, client, "serve")
         member.context.post(Connected())
     epoch = 0
     while True:
