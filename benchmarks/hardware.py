@@ -37,7 +37,9 @@ def seconds_until_said(host, began: float, words: str) -> float:
 
 def marked_out(rounds: int) -> tuple[dict[str, dict[str, list[float]]], dict[str, float]]:
     with Net(2) as net:
-        gpus, port = FakeGpus(net.folder), FakePort(net.folder / "class")
+        gpus = FakeGpus(net.folder)
+        # One for each round, since a port that goes down three times keeps its node out for ten minutes.
+        ports = [FakePort(net.folder / "class", f"mlx5_{number}") for number in range(rounds)]
         net[1].run("mount", "--bind", net.folder / "class", "/sys/class")
         line = ("--nodes", "1", *NO_DASHBOARD)
         net.everywhere("serve", *line, hosts=net[:1])
@@ -49,7 +51,7 @@ def marked_out(rounds: int) -> tuple[dict[str, dict[str, list[float]]], dict[str
         faults = {
             "an Xid": (lambda: gpus.xid(1, 79), lambda: until(gpus.reset)),
             "a lost GPU": (lambda: gpus.fail("lost", 1), lambda: gpus.mend("lost")),
-            "a dead port": (lambda: port.set(active=False), lambda: port.set(active=True)),
+            "a dead port": (lambda: ports[-1].set(active=False), lambda: ports.pop().set(active=True)),
             "a hung driver": (lambda: gpus.fail("hang"), lambda: gpus.mend("hang")),
         }
         seconds = {name: {"found": [], "quarantined": []} for name in faults}
