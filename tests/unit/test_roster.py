@@ -1,5 +1,7 @@
 """Seats, names, and telling dead hosts from slow ones."""
 
+import pickle
+
 from msgspec.structs import replace
 
 from raybootd.core.cluster import admission, probing, summary
@@ -190,3 +192,13 @@ def test_another_patch_of_python_is_refused_only_if_ray_would_refuse_it():
         False,
         True,
     ]
+
+
+def test_a_node_that_restarts_on_ever_new_ports_does_not_grow_the_roster():
+    def restarted(ports):
+        roster = cluster(2)
+        for port in ports:
+            roster.report(report(1, incarnation=f"life{port}", port=port))
+        return len(pickle.dumps(roster))
+
+    assert restarted(range(2000, 2100)) == restarted(range(2098, 2100))

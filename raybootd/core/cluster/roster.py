@@ -110,6 +110,8 @@ class Roster:
             effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault, not own))
         member.lost = member.doubted = False
         member.silent = member.refused = member.unheard = 0.0
+        if (before.hostname, before.port) != (report.hostname, report.port):
+            self._forget_port(before, rank)
         self._forget_former_rank(report, rank)
         self.refusals.pop(report.hostname, None)
         self._apply_decisions(member)
@@ -258,13 +260,16 @@ class Roster:
         self.seats.forget(rank)
         self.members.pop(rank, None)
         self._departed.pop(rank, None)
-        if self._ranks.get((report.hostname, report.port)) == rank:
-            del self._ranks[report.hostname, report.port]
+        self._forget_port(report, rank)
         self._stand_ins.pop(report.node_id, None)
         self._names -= Counter([member.name])
         self.refusals.pop(member.name, None)
         if free_rank and rank >= len(self._listed):
             self._next_rank = min(self._next_rank, rank)
+
+    def _forget_port(self, report: Report, rank: int) -> None:
+        if self._ranks.get((report.hostname, report.port)) == rank:
+            del self._ranks[report.hostname, report.port]
 
     # Reading
 
