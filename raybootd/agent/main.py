@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from raybootd.agent import config, identity, saved
+from raybootd.agent import config, identity, memory, saved
 from raybootd.agent.api.routes import Routes
 from raybootd.agent.checks import libraries
 from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
@@ -145,6 +145,7 @@ async def _start(keeper: KeeperLink) -> None:
         await startup.do_as_the_running_cluster()
         context.start(startup.keep_folders(keys.keep_files))
         context.start(logs.keep_within_bounds())
+        context.start(memory.keep_trimming())
         context.start(libraries.watch(context))
         context.start(warm.run())
         record = await voter.read() if rank is not None and rank < plan.voters else None
