@@ -103,8 +103,9 @@ def harmless() -> dict[str, dict]:
             lines = net[0].raybootd("events", "--json").stdout.splitlines()
             return sum(json.loads(line)["kind"] == kind for line in lines)
 
-        def all_are_in() -> bool:
-            return [node["state"] for node in net[0].status()["nodes"]] == ["ready"] * 3
+        def not_ready() -> dict[str, str]:
+            nodes = net[0].status()["nodes"]
+            return {node["name"]: node["state"] for node in nodes if node["state"] != "ready"}
 
         events = {
             "a check fails once": (*file("once-node1"), 15),
@@ -112,8 +113,9 @@ def harmless() -> dict[str, dict]:
             "a check fails on every host for 50 s": (*file("all"), 50),
             "a port is down for 10 s": (lambda: port.set(active=False), lambda: port.set(active=True), 10),
             "a program's own Xid": (lambda: gpus.xid(1, 31), lambda: None, 5),
-            "a check fails for 50 s on the job's host": (*file("bad-node1"), 50),
             "a check fails for 50 s on an idle host": (*file("bad-node2"), 50),
+            # The last, since Ray cannot call off the drain that follows, and this job never ends.
+            "a check fails for 50 s on the job's host": (*file("bad-node1"), 50),
         }
         figures = {}
         for name, (strike, cure, lasts) in events.items():
@@ -122,11 +124,14 @@ def harmless() -> dict[str, dict]:
             time.sleep(lasts)
             cure()
             cured = time.monotonic()
-            until(all_are_in, every=1)
-            back = round(time.monotonic() - cured)
-            time.sleep(12)  # each check has run again
+            back = 0
+            # Each check must have run again, and the last to do so may yet take its host out.
+            while (since := round(time.monotonic() - cured)) < min(back + 15, 120):
+                back = since if (out := not_ready()) else back
+                time.sleep(1)
             figures[name] = {f"{kind} events": told(kind) - count for kind, count in before.items()}
-            figures[name] |= {"the job goes on": job.running, "seconds until all are in": back}
+            figures[name] |= {"the job goes on": job.running}
+            figures[name] |= {"not ready after 120 s": out} if out else {"seconds until all are in": back}
             print(name, figures[name], file=sys.stderr, flush=True)
     return figures
 

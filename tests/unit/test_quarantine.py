@@ -89,6 +89,24 @@ def test_a_mount_that_every_check_leans_on_costs_nothing(seconds):
     assert sum("the cause is shared" in line for _, _, line in world.lines) == (seconds > 30)
 
 
+@pytest.mark.parametrize(("seconds", "last"), [(50, 59), (25, 34), (50, 95)])
+def test_nor_does_it_cost_the_node_that_is_the_last_to_see_it_back(seconds, last):
+    world, faults = formed(nodes=4, minimum=2)
+    before = raylets(world)
+    for host in world.hosts:
+        faults.fail_check(host, last if host.rank == 3 else seconds)
+    world.pass_time(last + 10)
+    assert (raylets(world), events(world, "quarantine")) == (before, [])
+
+
+def test_but_a_node_that_goes_on_failing_alone_is_taken_out():
+    world, faults = formed(nodes=4, minimum=2)
+    for host in world.hosts:
+        faults.fail_check(host, 1000 if host.rank == 3 else 50)
+    world.pass_time(120)
+    assert quarantined(world) == [3]
+
+
 def test_a_check_that_fails_once_is_recorded_and_no_more():
     world, faults = formed(mode="run")
     faults.fail_check(world.hosts[1], 3)

@@ -6,6 +6,8 @@
 | Many nodes find something at a time | The cause is shared, and none goes out                              |
 """
 
+import math
+
 from raybootd.core.hostlist import fold
 from raybootd.core.protocol.asks import LookAtWork, Strike
 from raybootd.core.protocol.findings import Quarantine
@@ -27,6 +29,8 @@ class Quarantines:
         # Since when each node that is in Ray has had a suspicion.
         self._suspected: dict[str, float] = {}
         self._shared_said = False
+        # Until when each node's finding is put down to a shared cause.
+        self._shared_until: dict[str, float] = {}
         self._view = QuarantinesView()
 
     def view(self) -> QuarantinesView:
@@ -46,6 +50,7 @@ class Quarantines:
         turn, ailing = self._turn, self._turn.seen.cluster.ailing
         if not (ailing or self._ordered):
             self._view, self._shared_said, self._suspected = QuarantinesView(), False, {}
+            self._shared_until = {}
             return
         self._ordered = {
             name: order
@@ -60,7 +65,10 @@ class Quarantines:
             name: found for name in finding if (found := ailing[name].suspicion) and name not in self._ordered
         }
         self._suspected = {name: self._suspected.get(name, turn.now) for name in suspects}
-        shared = {name: found.kind for name, found in suspects.items() if self._is_shared(name, finding)}
+        self._follow_shared_causes(finding)
+        shared = {
+            name: found.kind for name, found in suspects.items() if self._shared_until.get(name) == math.inf
+        }
         spared, retiring, remark = (
             dict(shared),
             set(),
@@ -106,6 +114,15 @@ class Quarantines:
             len(self._found_with(name, finding))
         )
 
+    def _follow_shared_causes(self, finding: list[str]) -> None:
+        """Nodes look at different moments, so the last to see that a shared cause has gone is alone for a while."""
+        before, self._shared_until = self._shared_until, {}
+        for name in finding:
+            if self._is_shared(name, finding):
+                self._shared_until[name] = math.inf
+            elif name in before:
+                self._shared_until[name] = min(before[name], self._turn.now + SAME_TIME)
+
     def _say_shared(self, shared: list[str], finding: list[str]) -> str:
         turn, first = self._turn, self._turn.seen.cluster.ailing[shared[0]].finding
         names = self._found_with(shared[0], finding)
@@ -125,6 +142,8 @@ class Quarantines:
         turn, seen, cluster = self._turn, self._turn.seen, self._turn.seen.cluster
         out = self._ordered | {n: other.quarantine for n, other in cluster.ailing.items() if other.quarantine}
         alike = sum(other.kind == found.kind for other in out.values())
+        if name in self._shared_until and not (found.fatal or turn.waited_until(self._shared_until[name])):
+            return "other nodes had the same fault a moment ago"
         # A lone node that has not joined has no work to lose.
         if alike >= self._nodes // 2 and (self._nodes > 1 or node.in_ray):
             return f"no more than half of the nodes are taken out for one kind of finding ({found.kind})"
