@@ -144,13 +144,17 @@ async def submissions(gcs: Connection, ids: list[str]) -> dict[str, Submission]:
     return found
 
 
+async def _actor_rows(gcs: Connection, **request: Any) -> Any:
+    reply = await gcs.call(names.GET_ACTORS, show_dead_jobs=True, **request)
+    gcs.cost += SCAN_COST * reply.total
+    return reply.actor_table_data
+
+
 async def actors(gcs: Connection) -> list[Actor]:
     """All that are not dead. The states are asked for in the order in which an actor passes through them."""
     found = {}
     for state in ("RESTARTING", "PENDING_CREATION", "ALIVE"):
-        reply = await gcs.call(names.GET_ACTORS, show_dead_jobs=True, filters={"state": state})
-        gcs.cost += SCAN_COST * reply.total
-        for count, row in enumerate(reply.actor_table_data, 1):
+        for count, row in enumerate(await _actor_rows(gcs, filters={"state": state}), 1):
             found[row.actor_id] = _actor(row)
             if count % _ROWS_A_TURN == 0:
                 await asyncio.sleep(0)
@@ -160,11 +164,9 @@ async def actors(gcs: Connection) -> list[Actor]:
 async def lost_actors(gcs: Connection, job: str) -> list[Failure]:
     """Those of that job that have died with their node."""
     filters = {"job_id": bytes.fromhex(job), "state": "DEAD"}
-    reply = await gcs.call(names.GET_ACTORS, show_dead_jobs=True, limit=MOST_DEAD, filters=filters)
-    gcs.cost += SCAN_COST * reply.total
     return [
         Failure(why[1], row.address.node_id.hex(), "node", row.end_time / 1000)
-        for row in reply.actor_table_data
+        for row in await _actor_rows(gcs, limit=MOST_DEAD, filters=filters)
         if (why := errors.of_actor(row.death_cause)) and why[0] == "node"
     ]
 
