@@ -9,6 +9,7 @@ import time
 
 from benchmarks.at_rest import COST
 from benchmarks.report import save, spread
+from benchmarks.scale import journalled
 from tests.hardware import FakeGpus, FakePort
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, Net, until
 
@@ -28,11 +29,7 @@ if os.environ["RAYBOOTD_ATTEMPT"] == "0":
 
 
 def seconds_until_said(host, began: float, words: str) -> float:
-    def times() -> list[float]:
-        entries = map(json.loads, host.sh("cat /tmp/raybootd-0/*/*/*/logs/*/journal.jsonl").splitlines())
-        return [entry["time"] for entry in entries if entry["time"] > began and words in entry["message"]]
-
-    return until(times, every=1)[0] - began
+    return until(lambda: [at for at in journalled(host, words) if at > began], every=1)[0] - began
 
 
 def marked_out(rounds: int) -> tuple[dict[str, dict[str, list[float]]], dict[str, float]]:
