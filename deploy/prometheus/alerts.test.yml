@@ -139,3 +139,15 @@ tests:
         exp_alerts:
           - exp_labels: { cluster: c, severity: warning }
             exp_annotations: { summary: "work on c waits for what no node has; see `raybootd status`" }
+  - name: RayStateUnknown
+    interval: 1m
+    input_series:
+      - series: 'raybootd_unknown{cluster="c", node="a", about="demand"}'
+        values: 0 1x12
+    alert_rule_test:
+      - { eval_time: 5m, alertname: RayStateUnknown, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: RayStateUnknown
+        exp_alerts:
+          - exp_labels: { cluster: c, about: demand, severity: warning }
+            exp_annotations: { summary: "GCS on c does not answer about demand, so alerts on that cannot change" }

@@ -104,6 +104,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "work on {{ $labels.cluster }} waits for what no node has; see `raybootd status`"
+      - alert: RayStateUnknown
+        expr: max by (cluster, about) (raybootd_unknown) == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "GCS on {{ $labels.cluster }} does not answer about {{ $labels.about }}, so alerts on that cannot change"
       - alert: RayLogsLagging
         expr: max by (cluster, node) (raybootd_log_lag_seconds) > 300
         labels: { severity: warning }

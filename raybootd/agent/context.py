@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Hashable, Mapping
 from typing import Any, Protocol
 
 from raybootd.agent.directory import Directory
+from raybootd.agent.features import Features
 from raybootd.agent.journal import Journal
 from raybootd.agent.keeper_link import KeeperLink
 from raybootd.agent.keyring import Keyring
@@ -57,6 +58,7 @@ class Context:
         self.ray_tls: dict[str, str] = {}
         # For the node's own folders. If that disk hangs, only the calls that need it do.
         self.disk = Lane()
+        self.features = Features(journal.write)
         self._loop, self._crash = loop, crash
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
         self._numbers = itertools.count(1)
@@ -80,7 +82,10 @@ class Context:
             self._crash(error)
 
     def start(self, work: Work, key: Hashable = None) -> None:
-        """With a `key`, this takes the place of the work that was started under the same."""
+        """Run work that the node cannot do without: an exception in it crashes the agent.
+
+        With a `key`, this takes the place of the work that was started under the same.
+        """
         key = next(self._numbers) if key is None else key
         self.cancel(key)
         task = self._tasks[key] = asyncio.create_task(self._post_result(work))
@@ -93,6 +98,16 @@ class Context:
                 self._crash(error)
 
         task.add_done_callback(ended)
+
+    def start_optional(
+        self,
+        feature: str,
+        work: Callable[[], Work],
+        key: Hashable = None,
+        fallback: Callable[[str], Event | None] | None = None,
+    ) -> None:
+        """Like `start`, but an exception only pauses `feature`. See `Features.run` for the arguments."""
+        self.start(self.features.run(feature, work, fallback), key)
 
     async def _post_result(self, work: Work) -> None:
         if event := await work:

@@ -143,10 +143,10 @@ async def _start(keeper: KeeperLink) -> None:
     async def connect() -> None:
         await keys.load(inherited.keys, reloads=reload_note is not None)
         await startup.do_as_the_running_cluster()
-        context.start(startup.keep_folders(keys.keep_files))
-        context.start(logs.keep_within_bounds())
-        context.start(memory.keep_trimming())
-        context.start(libraries.watch(context))
+        context.start_optional("upkeep of the folders", lambda: startup.keep_folders(keys.keep_files))
+        context.start_optional("log trimming", logs.keep_within_bounds)
+        context.start_optional("memory trimming", memory.keep_trimming)
+        context.start_optional("comparison of libraries", lambda: libraries.watch(context))
         context.start(warm.run())
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.

@@ -73,7 +73,7 @@ class Runtime:
             return
         self._journal.progress(effect.text)
         if effect.text and not self.context.is_running("progress"):
-            self.context.start(self._journal.repeat_progress(), "progress")
+            self.context.start_optional("the progress line", self._journal.repeat_progress, "progress")
 
     async def _exit(self, effect: Exit) -> None:
         """The keeper ends this process with all the others, and has the last word."""

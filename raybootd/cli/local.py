@@ -108,5 +108,11 @@ def _gpu_shares(count: int) -> list[str]:
         return []
     import asyncio
 
-    visible = [gpu.name for gpu in asyncio.run(gpus.query()).visible(os.environ)]
+    found = asyncio.run(gpus.query())
+    if found.error:
+        print(
+            f"raybootd: the local nodes may lack GPUs that could not be listed: {found.error}",
+            file=sys.stderr,
+        )
+    visible = [gpu.name for gpu in found.visible(os.environ)]
     return [",".join(visible[rank::count]) for rank in range(count)]

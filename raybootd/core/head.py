@@ -104,6 +104,7 @@ class Head:
         if self.command:
             seen.attempt = self.command.view()
         seen.unplaceable, seen.gpus = self.unplaceable.view(), self.unplaceable.gpus
+        seen.demand_known = self.unplaceable.known
         seen.stalls = self.stalls.view()
         seen.succession = self.succession.view()
 

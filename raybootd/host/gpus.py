@@ -95,14 +95,14 @@ def _amd_gpus() -> Gpus:
 async def query() -> Gpus:
     import asyncio  # megabytes, which a keeper is spared
 
-    child = await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.DEVNULL,
-    )
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.DEVNULL,
+        )
+    except OSError as error:
+        return Gpus(error=f"NVML cannot be asked: {error.strerror}")
     try:
         async with asyncio.timeout(QUERY_TIMEOUT):
             output, _ = await child.communicate()

@@ -11,17 +11,17 @@ def _session(token: str) -> aiohttp.ClientSession:
 
 
 async def _unfinished(dashboard: str, token: str) -> list[str] | None:
-    """The ids of the submitted jobs that wait or run. None if the dashboard does not answer."""
+    """The ids of the submitted jobs that wait or run. None if the dashboard gives no such list."""
     try:
         async with _session(token) as session, session.get(f"http://{dashboard}/api/jobs/") as response:
             jobs = await response.json()
-    except (aiohttp.ClientError, OSError):
+        return [
+            job["submission_id"]
+            for job in jobs
+            if job["submission_id"] and job["status"] in ("PENDING", "RUNNING")
+        ]
+    except (aiohttp.ClientError, OSError, ValueError, KeyError, TypeError):
         return None
-    return [
-        job["submission_id"]
-        for job in jobs
-        if job["submission_id"] and job["status"] in ("PENDING", "RUNNING")
-    ]
 
 
 async def resume_watch(dashboard: str, dashboard_agent: str, token: str) -> bool:

@@ -44,6 +44,16 @@ def messages() -> dict[str, Any]:
     return {name.removeprefix("raybootd."): kind for name, kind in message_factory.GetMessages(files).items()}
 
 
+def decode(kind: Any, answer: bytes) -> Any:
+    """Parse a reply as the protobuf message `kind`. Raises RayError if it is none."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return kind.FromString(answer)
+    except (DecodeError, UnicodeDecodeError):
+        raise RayError(f"{kind.DESCRIPTOR.name.removesuffix('Reply')}: the reply cannot be decoded") from None
+
+
 class Rpc(NamedTuple):
     """One of Ray's servers. Each call has a connection of its own, so that none waits out an old backoff."""
 
@@ -67,7 +77,7 @@ class Rpc(NamedTuple):
     async def _call(self, method: str, timeout: float, **fields: object) -> Any:
         name = method.rpartition("/")[2]
         request = messages()[f"{name}Request"](**fields).SerializeToString()
-        reply = messages()[f"{name}Reply"].FromString(await self._send(method, request, timeout))
+        reply = decode(messages()[f"{name}Reply"], await self._send(method, request, timeout))
         # GCS reports its own errors inside a reply that gRPC calls good.
         if hasattr(reply, "status") and reply.status.code:
             raise RayError(f"{name}: {reply.status.message or f'status {reply.status.code}'}")
@@ -111,7 +121,8 @@ class Rpc(NamedTuple):
             # Its details read like "ID:STRICT_SPREAD|PENDING".
             strategy = gang.details.rpartition(":")[2].partition("|")[0] or "PACK"
             requests.append(Request(tuple(map(_bundle, gang.requests)), strategy))
-        living = (node for node in state.node_states if node.status != _DEAD)
+        if not (living := [node for node in state.node_states if node.status != _DEAD]):
+            raise RayError("GetClusterResourceState: the reply lists no node")
         # Without a request, only their number and their GPUs matter.
         return requests, [
             Capacity(dict(node.total_resources), dict(node.labels))

@@ -124,6 +124,12 @@ async def gcs(monkeypatch):
     await server.stop(None)
 
 
+async def test_a_jobs_record_in_an_unknown_format_is_not_no_job(gcs):
+    gcs.submit("one", {"code": "RUNNING"})
+    with pytest.raises(RayError, match="cannot be decoded"):
+        await gcs.reader.read()
+
+
 @pytest.mark.parametrize("method", ["GetAllJobInfo", "InternalKVKeys", "GetAllActorInfo", "GetTaskEvents"])
 async def test_no_answer_is_never_no_jobs(gcs, method):
     gcs.drive(ONE)

@@ -1,5 +1,6 @@
 """The agent's Prometheus metrics, read from its state at each scrape. None has a label per node."""
 
+import math
 import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -103,7 +104,7 @@ class Metrics(Collector):
             yield from self._jobs(self._census)
 
     def _jobs(self, census: Census) -> Iterator[Metric]:
-        yield _gauge("cluster_gpus", "GPUs that Ray has.", census.gpus)
+        yield _gauge("cluster_gpus", "GPUs that Ray has.", math.nan if census.gpus is None else census.gpus)
         yield _counters("lost_seconds", "Time for which the work stood still.", "cause", census.lost_seconds)
         labels = ["job", "user"]
         gpus = GaugeMetricFamily("raybootd_job_gpus", "GPUs that a job holds.", labels=labels)
@@ -166,13 +167,21 @@ class Metrics(Collector):
             "cluster_state", "1 for the cluster's state.", "state", {s: s == state for s in _CLUSTER_STATES}
         )
         yield _gauge("cluster_minimum_nodes", "Nodes needed to be ready.", self._context.plan.minimum)
-        yield _gauge("job_stalled", "1 while some job shows no progress.", census.stalled)
-        yield _gauge("job_slow", "1 while some job runs well below its own pace.", census.slow)
+        yield _gauge(
+            "job_stalled", "1 while some job shows no progress.", _flag(census.stalled, census.jobs_known)
+        )
+        yield _gauge(
+            "job_slow",
+            "1 while some job runs well below its own pace.",
+            _flag(census.slow, census.jobs_known),
+        )
         yield _gauge(
             "unplaceable_request",
             "1 while work waits for what the cluster cannot give.",
-            census.waits_in_vain,
+            _flag(census.waits_in_vain, census.demand_known),
         )
+        unknown = {"demand": not census.demand_known, "jobs": not census.jobs_known}
+        yield _gauges("unknown", "1 while GCS does not answer the head's questions.", "about", unknown)
         yield _gauge(
             "old_token_in_force", "1 while Ray takes the token of an earlier secret.", census.old_token
         )
@@ -183,6 +192,11 @@ class Metrics(Collector):
             "1 while another head could be elected if this one were lost.",
             census.failover_possible,
         )
+
+
+def _flag(found: bool, known: bool) -> float:
+    """Without an answer from GCS a finding stands, so that its alert does, and its absence is NaN."""
+    return float(found) if found or known else math.nan
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:

@@ -35,7 +35,16 @@ class StackReader:
         # /proc can block on a process that hangs in the kernel.
         self._lane = Lane()
         self._watch: tuple[Watch, Owners] | None = None
-        self.handlers: Handlers = {LookForMovement: self._look_for_movement, SaveStacks: self._save}
+        self.handlers: Handlers = {
+            LookForMovement: lambda effect: context.start_optional(
+                "the watch for stalls",
+                lambda: self._look_for_movement(effect),
+                fallback=lambda why: self._sought(effect, {}, dict.fromkeys(effect.agents, why)),
+            ),
+            SaveStacks: lambda effect: context.start_optional(
+                "saving of stacks", lambda: self._save(effect), fallback=lambda _: None
+            ),
+        }
 
     # On every node
 
@@ -88,6 +97,11 @@ class StackReader:
     async def _look_for_movement(self, effect: LookForMovement) -> MovementSought:
         call_each, look = self._context.directory.call_each, Look(effect.owners, effect.in_full)
         answers, silent = await call_each(effect.agents, "/v1/activity", NodeActivity, CALL_LIMIT, look)
+        return self._sought(effect, answers, silent)
+
+    def _sought(
+        self, effect: LookForMovement, answers: dict[str, NodeActivity], silent: dict[str, str]
+    ) -> MovementSought:
         return MovementSought(effect, answers, silent, str(self._context.folders.logs / LOG))
 
     async def _save(self, effect: SaveStacks) -> None:

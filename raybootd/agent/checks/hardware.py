@@ -81,7 +81,9 @@ class Hardware:
         self._schedules: list[_Schedule] = []
         self.handlers: Handlers = {
             LookAgain: self._look_again,
-            StoreQuarantine: lambda effect: context.start(self._store(effect), "quarantine"),
+            StoreQuarantine: lambda effect: context.start_optional(
+                "storing of the quarantine", lambda: self._store(effect), "quarantine"
+            ),
         }
 
     async def start(self) -> None:
@@ -100,7 +102,7 @@ class Hardware:
         checks = await asyncio.to_thread(make_checks)
         self._schedules = [_Schedule(context, check) for check in checks]
         for schedule in self._schedules:
-            context.start(schedule.run())
+            context.start_optional(f"the check {schedule.check.name}", schedule.run)
         for schedule in self._schedules:
             await schedule.first_look.wait()
 

@@ -13,13 +13,9 @@ async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | No
     """`found` is None for a node that an earlier agent has checked already."""
     plan, me, name = context.plan, context.me, context.snapshot.name
     if me.first_agent and not (plan.local_nodes and me.rank):
-        try:
-            findings = await context.disk.run(own_findings, context)
-        except OSError as error:
-            findings = [
-                checks.Finding("host", "warning", f"this host could not be checked: {error.strerror}")
-            ]
-        for finding in findings:
+        for finding in await context.features.run(
+            "the checks of this host", lambda: _findings(context), _unchecked
+        ):
             if finding.check == devices.CHECK and finding.level != "ok":
                 # The head says it too, since its output is the one that people read.
                 context.post(Noticed(Fault(name, finding.check, finding.text, minor=True), finding.remedy))
@@ -32,6 +28,17 @@ async def check_host(context: Context, hardware: Hardware, found: gpus.Gpus | No
         if count.level == "fault":
             return HostChecked(Fault(name, "GPUs", f"is refused: it {count}"))
     return HostChecked()
+
+
+async def _findings(context: Context) -> list[checks.Finding]:
+    try:
+        return await context.disk.run(own_findings, context)
+    except OSError as error:
+        return _unchecked(error.strerror)
+
+
+def _unchecked(why: str | None) -> list[checks.Finding]:
+    return [checks.Finding("host", "warning", f"this host could not be checked: {why}")]
 
 
 def _is_harmless(finding: checks.Finding, plan: Plan) -> bool:

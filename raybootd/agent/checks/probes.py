@@ -24,11 +24,16 @@ class Probes:
         self.handlers: Handlers = {RunProbes: self._run}
 
     async def _run(self, effect: RunProbes) -> ProbesRan:
-        results = await asyncio.gather(*(self._try(url) for _, url in effect.probes))
+        results = await asyncio.gather(*(self._guarded(name, url) for name, url in effect.probes))
         named = {name: result for (name, _), result in zip(effect.probes, results, strict=True)}
         return ProbesRan(
             {name: problem for name, (problem, _) in named.items()},
             {name: took for name, (_, took) in named.items()},
+        )
+
+    async def _guarded(self, name: str, url: str) -> tuple[str, float]:
+        return await self._context.features.run(
+            f"the probe {name}", lambda: self._try(url), lambda why: (f"cannot be sent; {why}", 0.0)
         )
 
     async def _try(self, url: str) -> tuple[str, float]:

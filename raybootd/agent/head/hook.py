@@ -34,7 +34,7 @@ class Hook:
         )
         if not self._running:
             self._running = True
-            self._context.start(self._deliver(), HOOK_WORK)
+            self._context.start_optional("--on-event", self._deliver, HOOK_WORK)
 
     async def _deliver(self) -> None:
         while self._waiting:

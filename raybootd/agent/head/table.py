@@ -22,8 +22,14 @@ class Table:
         self._can_unregister = True
         self.handlers: Handlers = {
             SyncTable: lambda effect: context.start(self._sync(effect), "table"),
-            ReadDemand: self._read_demand,
-            ResumeJobs: lambda effect: context.start(self._resume_jobs(effect), "jobs"),
+            ReadDemand: lambda effect: context.start_optional(
+                "reading of demand",
+                lambda: self._read_demand(effect),
+                fallback=lambda why: DemandRead(error=why),
+            ),
+            ResumeJobs: lambda effect: context.start_optional(
+                "resuming of submitted jobs", lambda: self._resume_jobs(effect), "jobs"
+            ),
         }
 
     async def _sync(self, effect: SyncTable) -> TableSynced:
@@ -63,8 +69,8 @@ class Table:
         gcs = self._context.gcs(effect.session)
         try:
             return DemandRead(*await gcs.demand())
-        except RayError:
-            return DemandRead([], [])  # the table's calls report a GCS that fails
+        except RayError as error:
+            return DemandRead(error=str(error))
 
     async def _resume_jobs(self, effect: ResumeJobs) -> None:
         context = self._context

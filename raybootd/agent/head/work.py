@@ -31,10 +31,16 @@ class Work:
         self._reader: tuple[tuple[Session, str], WorkReader] | None = None
         self._output_read: int | None = None
         self.handlers: Handlers = {
-            ReadWork: lambda effect: context.start(self._read(effect), "work"),
-            SignalJob: self._signal,
+            ReadWork: lambda effect: context.start_optional(
+                "reading of jobs", lambda: self._read(effect), "work", lambda why: WorkRead(effect, error=why)
+            ),
+            SignalJob: lambda effect: context.start_optional(
+                "signalling of jobs", lambda: self._signal(effect), fallback=lambda _: None
+            ),
             EndJobs: self._end,
-            DismissHelpers: self._dismiss,
+            DismissHelpers: lambda effect: context.start_optional(
+                "removal of Ray's idle actors", lambda: self._dismiss(effect), fallback=lambda _: None
+            ),
         }
 
     async def _read(self, effect: ReadWork) -> WorkRead:
@@ -90,15 +96,19 @@ class Work:
             await asyncio.sleep(RETRY)
 
     async def _end(self, effect: EndJobs) -> JobsEnded:
-        from raybootd.rayctl.work import control
+        async def end() -> str:
+            from raybootd.rayctl.work import control
 
-        try:
-            for job in effect.jobs:
-                await control.end_job(self._context.gcs(effect.session), job)
-        except RayError as error:
+            try:
+                for job in effect.jobs:
+                    await control.end_job(self._context.gcs(effect.session), job)
+            except RayError as error:
+                return str(error)
+            return ""
+
+        if error := await self._context.features.run("ending of jobs", end, fallback=str):
             await asyncio.sleep(RETRY)
-            return JobsEnded(effect, str(error))
-        return JobsEnded(effect)
+        return JobsEnded(effect, error)
 
     async def _dismiss(self, effect: DismissHelpers) -> None:
         from raybootd.rayctl.work import control

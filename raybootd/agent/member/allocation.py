@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from raybootd.agent.context import Context, Handlers
+from raybootd.core.protocol.allocation import Allocation
 from raybootd.core.protocol.effects import DrainForNotice, LookAtAllocation, Requeue
 from raybootd.core.protocol.events import AllocationSeen, Requeued
 from raybootd.host.threads import Lane
@@ -21,9 +22,18 @@ class SlurmJob:
     def __init__(self, context: Context) -> None:
         self._context, self._shared_disk = context, Lane()
         self.handlers: Handlers = {
-            LookAtAllocation: lambda effect: context.start(self._look(effect), "allocation"),
-            DrainForNotice: self._drain,
-            Requeue: self._requeue,
+            LookAtAllocation: lambda effect: context.start_optional(
+                "asking Slurm about the job",
+                lambda: self._look(effect),
+                "allocation",
+                lambda _: AllocationSeen(effect, Allocation()),
+            ),
+            DrainForNotice: lambda effect: context.start_optional(
+                "the notice to Ray Train", lambda: self._drain(effect)
+            ),
+            Requeue: lambda effect: context.start_optional(
+                "--requeue", lambda: self._requeue(effect), fallback=lambda why: Requeued(error=why)
+            ),
         }
 
     async def _look(self, effect: LookAtAllocation) -> AllocationSeen:

@@ -86,7 +86,9 @@ class Relays:
         if here or port != arguments.DASHBOARD_PORT:
             context.cancel(variables.USUAL_PORT_WORK)
         elif context.plan.settings.tls and not context.is_running(variables.USUAL_PORT_WORK):
-            context.start(self._serve_usual_port(port), variables.USUAL_PORT_WORK)
+            context.start_optional(
+                "the dashboard's usual port", lambda: self._serve_usual_port(port), variables.USUAL_PORT_WORK
+            )
 
     def _hold(self, _: HoldRelay) -> None:
         self._gcs.point(None)

@@ -197,10 +197,15 @@ class Children:
         held: list[int] = []
         try:
             async with asyncio.timeout(GPU_RELEASE_LIMIT):
-                while held := [
-                    gpu.index for gpu in (await gpus.query()).devices if pids.intersection(gpu.pids)
-                ]:
+                while True:
+                    found = await gpus.query()
+                    if not (held := [gpu.index for gpu in found.devices if pids.intersection(gpu.pids)]):
+                        break
                     await asyncio.sleep(0.2)
+            # A driver that fails is not waited for: the hardware check takes this node out.
+            if found.error:
+                text = f"cannot tell whether ended processes still hold GPU memory: {found.error}"
+                self._context.journal.say(text, "warning")
         except TimeoutError:
             self._context.journal.say(
                 f"processes that have ended still hold memory on GPUs {held}", "warning"

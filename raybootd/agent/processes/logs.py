@@ -30,7 +30,11 @@ class Logs:
         self._told_at: dict[str, float] = {}
         self._copies_dropped = 0
         # A later flush serves for an earlier one too.
-        self.handlers: Handlers = {FlushLogs: lambda effect: context.start(self._flush(effect), "flush")}
+        self.handlers: Handlers = {
+            FlushLogs: lambda effect: context.start_optional(
+                "flushing of logs", lambda: self._flush(effect), "flush", lambda _: LogsFlushed(effect.number)
+            )
+        }
 
     async def keep_within_bounds(self) -> None:
         """Room is made here even with --log-dir, since the copier may hang with its destination."""

@@ -11,6 +11,7 @@ from raybootd.agent.processes import dashboard_doors
 from raybootd.agent.processes.ray_watch import RayWatch
 from raybootd.core.hostlist import join_port
 from raybootd.core.protocol import effects, events
+from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, checks, limits, ports
@@ -113,7 +114,11 @@ class Rays:
         self._watches[name] = RayWatch(context, name, effect.launch, faults)
         context.start(self._watches[name].run(), ("watch", name))
         if (port := effect.launch.ports.get("--dashboard-port")) and arguments.has_dashboard(context.plan):
-            context.start(dashboard_doors.serve(context, port), ("doors", name))
+            context.start_optional(
+                "the dashboard's other addresses",
+                lambda: dashboard_doors.serve(context, port),
+                ("doors", name),
+            )
 
     def starter_ended(self, name: str) -> None:
         if watch := self._watches.get(name):
@@ -137,12 +142,20 @@ class Rays:
         return events.RayExamined(effect.name, asked=True)
 
     async def _diagnose(self, effect: effects.Diagnose) -> events.Diagnosed:
-        context, watch, fault = self._context, self._watches[effect.name], effect.fault
-        with contextlib.suppress(OSError):
-            fault = await context.disk.run(watch.faults.with_log, fault, watch.progress)
-            # Ray's own words for these are a signal's name at best.
-            if cause := await context.disk.run(checks.exhausted, context.folders.temp, context.folders.state):
-                fault = watch.faults.because(fault, cause)
+        context, watch = self._context, self._watches[effect.name]
+
+        async def explain() -> Fault:
+            fault = effect.fault
+            with contextlib.suppress(OSError):
+                fault = await context.disk.run(watch.faults.with_log, fault, watch.progress)
+                # Ray's own words for these are a signal's name at best.
+                if cause := await context.disk.run(
+                    checks.exhausted, context.folders.temp, context.folders.state
+                ):
+                    fault = watch.faults.because(fault, cause)
+            return fault
+
+        fault = await context.features.run("diagnosis from Ray's logs", explain, lambda _: effect.fault)
         if effect.gcs is None:
             return events.Diagnosed(effect.name, fault, gcs_answers=True)
         gcs = Rpc(*effect.gcs, context.keys.ray_token)

@@ -60,7 +60,12 @@ class RayWatch:
     async def _follow(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_examining())
-            tasks.create_task(lost_hosts.announce(self._gcs, lambda: self.progress.logs, self._context.disk))
+            tasks.create_task(
+                self._context.features.run(
+                    "announcing of dead nodes",
+                    lambda: lost_hosts.announce(self._gcs, lambda: self.progress.logs, self._context.disk),
+                )
+            )
             watched: set[int] = set()
             while True:
                 self.news.clear()

@@ -44,10 +44,14 @@ class Census(Struct, frozen=True):
     slow: bool
     waits_in_vain: bool
     drained_voters: int
-    gpus: float
+    # None until Ray has told.
+    gpus: float | None
     jobs: list[JobRow]
     lost_seconds: dict[str, float]
     old_token: bool
+    # Whether GCS has answered the last questions about each. If not, the fields above hold its last answers.
+    demand_known: bool
+    jobs_known: bool
 
 
 class AskNode(Struct, frozen=True):
@@ -202,6 +206,8 @@ class Orders:
             self._rows(job for job in seen.work.jobs if job.is_work),
             seen.blame.lost_seconds,
             seen.host.has_old_token,
+            demand_known=seen.demand_known,
+            jobs_known=seen.work.known,
         )
 
     def agents(self, order: Order) -> AskNodes:

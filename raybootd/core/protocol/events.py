@@ -228,10 +228,11 @@ class JobsEnded(Event, frozen=True):
 
 
 class DemandRead(Event, frozen=True):
-    """Both are empty if Ray does not tell."""
+    """With an error, nothing is known of either."""
 
-    requests: list[demand.Request]
-    nodes: list[demand.Capacity]
+    requests: list[demand.Request] = []
+    nodes: list[demand.Capacity] = []
+    error: str = ""
 
 
 class MovementSought(Event, frozen=True):

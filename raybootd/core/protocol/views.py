@@ -424,5 +424,6 @@ class Views(Struct, kw_only=True):
     stalls: StallsView = StallsView()
     # work/unplaceable.py: a wait for resources that cannot end, in words; and the GPUs that Ray has.
     unplaceable: str = ""
-    gpus: float = 0.0
+    gpus: float | None = None
+    demand_known: bool = False
     succession: SuccessionView = SuccessionView()

@@ -17,15 +17,18 @@ class Unplaceable:
         self._hopeless = ""
         # None while Ray is being asked.
         self._read_at: float | None = turn.now + PERIOD
+        self._period = PERIOD
         self._seen = ""
-        self.gpus = 0.0
+        # Whether Ray has answered the last question. Until it does again, its earlier answer stands.
+        self.known = False
+        self.gpus: float | None = None
 
     def view(self) -> str:
         return self._hopeless
 
     def decide(self) -> None:
         if (session := self._turn.seen.ray.session) is None:
-            self._hopeless = self._seen = ""
+            self._hopeless, self._seen, self.known = "", "", False
         elif self._read_at is not None and self._turn.waited_until(self._read_at):
             self._read_at = None
             self._turn.do(ReadDemand(session))
@@ -34,9 +37,13 @@ class Unplaceable:
         """It must be seen twice, since a node may just be on its way."""
         if self._read_at is not None:
             return
+        self.known = not read.error
+        if read.error:
+            self._read_at = self._turn.now + self._period
+            return
         turn, before, self._seen = self._turn, self._seen, never_met(read.requests, read.nodes)
-        self.gpus = sum(node.resources.get("GPU", 0.0) for node in read.nodes) if read.nodes else self.gpus
-        period = max(PERIOD, len(read.nodes) / NODES_A_SECOND)
+        self.gpus = sum(node.resources.get("GPU", 0.0) for node in read.nodes)
+        period = self._period = max(PERIOD, len(read.nodes) / NODES_A_SECOND)
         self._read_at = turn.now + (period / 2 if self._seen and not before else period)
         if self._seen == before != self._hopeless or (self._hopeless and not self._seen):
             self._hopeless = self._seen

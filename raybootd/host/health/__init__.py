@@ -17,6 +17,9 @@ from raybootd.host.health import amd, disk, nvidia, rdma, site
 from raybootd.host.health.subject import Subject
 from raybootd.host.threads import Lane
 
+# After a failed look of a check that otherwise paces itself.
+RETRY = 1.0
+
 
 class Check(Protocol):
     def look(self) -> Sequence[HealthFinding] | Awaitable[Sequence[HealthFinding]]:
@@ -45,19 +48,26 @@ TABLE = (
 class Running:
     """One check on this host. No look can block its caller, or raise."""
 
-    def __init__(self, row: Row, check: Check) -> None:
-        self.name, self.period, self._row, self._check = row.name, row.period, row, check
+    def __init__(self, row: Row, check: Check | Subject) -> None:
+        """Given a subject in place of a check that could not be set up, each look tries that again."""
+        self.name, self.period, self._row = row.name, row.period, row
+        self._check: Check | Subject | None = check
         self._lane = Lane(limit=None)
         # Of the last look that was made. Failing to look again has not mended those.
         self._fatal: list[HealthFinding] = []
 
     async def look(self) -> tuple[HealthFinding, ...]:
-        look = self._check.look
+        self.period = self._row.period or RETRY
         try:
             async with asyncio.timeout(self._row.limit):
+                if isinstance(self._check, Subject):
+                    self._check = await self._lane.run(self._row.make, self._check)
+                if self._check is None:
+                    return ()
+                look = self._check.look
                 found = look() if inspect.iscoroutinefunction(look) else await self._lane.run(look)
                 findings = await found if inspect.isawaitable(found) else found
-            self._fatal = [finding for finding in findings if finding.fatal]
+            self._fatal, self.period = [finding for finding in findings if finding.fatal], self._row.period
         except TimeoutError:
             findings = [*self._fatal, replace(self._row.hung, unknown=True)]
         except Exception as error:  # noqa: BLE001  a driver may say anything, and the agent must live
@@ -85,4 +95,11 @@ def checks_of(subject: Subject) -> list[Running]:
         )
         for name, line in subject.site_checks
     )
-    return [Running(row, check) for row in (*TABLE, *sites) if (check := row.make(subject))]
+    return [Running(row, check) for row in (*TABLE, *sites) if (check := _set_up(row, subject))]
+
+
+def _set_up(row: Row, subject: Subject) -> Check | Subject | None:
+    try:
+        return row.make(subject)
+    except Exception:  # noqa: BLE001  the first look tries again, and reports the error
+        return subject

@@ -158,6 +158,8 @@ class Watch:
         gpus = [host.gpus()[minor] for minor in opened.gpus if minor in host.gpus()]
         states = [state for state in ("works", "waits", "idle") if any(gpu.state == state for gpu in gpus)]
         unknown = "unknown" if not gpus and process.is_python and counters.uses_a_gpu(pid) else None
+        if 0 < len(gpus) < len(opened.gpus) and "works" not in states:
+            states, unknown = [], "unknown"  # the one that NVML has left out may be at work
         seen = SeenProcess(
             process,
             rates,

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from raybootd.core.hostlist import join_port
-from raybootd.rayctl.rpc import RayError, Rpc, open_channel
+from raybootd.rayctl.rpc import RayError, Rpc, decode, open_channel
 from raybootd.rayctl.work import names
 from raybootd.rayctl.work.messages import messages, publisher
 
@@ -56,7 +56,7 @@ class Connection:
             send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method.path)
             answer = await send(request, timeout=timeout, metadata=self._metadata)
         self.cost += CALL_COST + BYTE_COST * len(answer)
-        reply = messages()[f"{method.name}Reply"].FromString(answer)
+        reply = decode(messages()[f"{method.name}Reply"], answer)
         if reply.status.code:
             raise RayError(f"{method.name}: {reply.status.message or f'status {reply.status.code}'}")
         return reply
@@ -67,7 +67,7 @@ class Connection:
             channel = await self._open()
             send: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(method.path)
             async for answer in send(request, metadata=self._metadata):
-                yield messages()[f"{method.name}Reply"].FromString(answer)
+                yield decode(messages()[f"{method.name}Reply"], answer)
 
     async def values(self, namespace: bytes, keys: Sequence[str]) -> dict[str, bytes]:
         """Those of these keys that GCS's key-value store has."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from raybootd.core.protocol.jobs import Failure, JobState
+from raybootd.rayctl.rpc import RayError
 from raybootd.rayctl.work import errors, names, user
 from raybootd.rayctl.work.connection import Connection
 
@@ -119,7 +120,8 @@ async def drivers(gcs: Connection) -> list[Driver]:
 
 async def submission_ids(gcs: Connection) -> list[str]:
     reply = await gcs.call(names.KV_KEYS, namespace=names.JOBS_NAMESPACE, prefix=names.JOB_KEY.encode())
-    return [key.decode().removeprefix(names.JOB_KEY) for key in reply.results]
+    # A key that is no UTF-8 names no job: it is then not found again.
+    return [key.decode(errors="replace").removeprefix(names.JOB_KEY) for key in reply.results]
 
 
 async def submissions(gcs: Connection, ids: list[str]) -> dict[str, Submission]:
@@ -127,8 +129,11 @@ async def submissions(gcs: Connection, ids: list[str]) -> dict[str, Submission]:
     for key, value in (await gcs.values(names.JOBS_NAMESPACE, [names.JOB_KEY + id for id in ids])).items():
         try:
             info = msgspec.json.decode(value, type=_JobInfo)
-        except msgspec.DecodeError:
-            continue  # the Jobs API cannot read it either, so it is no job
+        except msgspec.ValidationError as error:
+            # It may be a running job in a later Ray's format, which must not read as no job.
+            raise RayError(f"the record {key} cannot be decoded: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            continue  # it is no JSON, so the Jobs API cannot read it either, and it is no job
         id = key.removeprefix(names.JOB_KEY)
         found[id] = Submission(
             id,

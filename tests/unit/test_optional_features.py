@@ -1,0 +1,188 @@
+"""An optional feature cannot crash the agent, and a question that has failed never reads as "none"."""
+
+import asyncio
+import errno
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from raybootd.agent import features
+from raybootd.agent.api.metrics import Metrics
+from raybootd.agent.api.stacks import StackReader
+from raybootd.agent.checks.probes import Probes
+from raybootd.agent.context import Context
+from raybootd.agent.head.table import Table
+from raybootd.agent.head.work import Work
+from raybootd.agent.member.allocation import SlurmJob
+from raybootd.config.plan import Plan
+from raybootd.config.settings import Settings
+from raybootd.core.protocol import effects
+from raybootd.core.protocol.demand import Bundle, Capacity, Request
+from raybootd.core.protocol.events import DemandRead
+from raybootd.host import gpus, health
+from raybootd.host.health.subject import Subject
+from raybootd.rayctl.rpc import RayError, Rpc
+from raybootd.rayctl.work import names
+from raybootd.rayctl.work.connection import Connection
+from tests.simulation import agent as simulated
+from tests.simulation.stories import ask, formed
+
+
+@pytest.fixture
+def agent():
+    """A real context, with lists in place of the journal, the core and the crash."""
+    seen = SimpleNamespace(said=[], events=asyncio.Queue(), crashes=asyncio.Queue())
+    journal, loop = SimpleNamespace(write=seen.said.append), SimpleNamespace(post=seen.events.put_nowait)
+    folders, plan = SimpleNamespace(logs=Path("logs")), Plan("run", Settings())
+    seen.context = Context(plan, None, folders, None, journal, loop, seen.crashes.put_nowait)
+    return seen
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The features' clock moves only by their pauses."""
+    slept = []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    monkeypatch.setattr(features, "time", SimpleNamespace(monotonic=lambda: 1000 + sum(slept)))
+    monkeypatch.setattr(features, "asyncio", SimpleNamespace(sleep=sleep))
+    return slept
+
+
+async def test_a_feature_that_raises_pauses_says_so_once_and_carries_on(agent, pauses):
+    async def work():
+        if len(pauses) < 8:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return "done"
+
+    agent.context.start_optional("log trimming", work)
+    assert await agent.events.get() == "done"
+    assert pauses == [1, 1, 2, 4, 8, 16, 30, 30]
+    assert agent.crashes.empty()
+    (line,) = (one.message for one in agent.said if one.shown)
+    assert line.startswith("log trimming: paused after an unexpected error (OSError: [Errno 24] Too many")
+    assert "Traceback" in agent.said[1].message
+
+
+async def test_a_paused_feature_answers_unknown_at_once_until_its_pause_is_over(agent, pauses):
+    answers = iter([None, "well"])
+
+    async def work():
+        return next(answers).upper()
+
+    for _ in range(2):
+        assert "AttributeError" in await agent.context.features.run("a check", work, str)
+    assert not pauses
+    pauses.append(1)
+    assert await agent.context.features.run("a check", work, str) == "WELL"
+
+
+async def test_work_that_the_node_needs_still_crashes_the_agent(agent):
+    async def work():
+        raise KeyError
+
+    agent.context.start(work())
+    assert isinstance(await agent.crashes.get(), KeyError)
+
+
+@pytest.mark.parametrize(
+    ("part", "effect", "is_unknown"),
+    [
+        (Table, effects.ReadDemand(None), lambda event: event.error),
+        (Work, effects.ReadWork(None, "usual", 0), lambda event: event.error),
+        (Work, effects.EndJobs(None, (None,)), lambda event: event.error),
+        (StackReader, effects.LookForMovement({"a": ("a", 1)}, (), False), lambda event: event.silent["a"]),
+        (SlurmJob, effects.LookAtAllocation(0), lambda event: event.allocation.state == "unknown"),
+        (Probes, effects.RunProbes((("api", "http://:80/"),)), lambda event: event.problems["api"]),
+    ],
+)
+async def test_the_core_hears_unknown_from_a_part_that_raises(agent, part, effect, is_unknown):
+    """Each stumbles over what this context lacks: a session, a directory, a keeper or a snapshot."""
+    if work := part(agent.context).handlers[type(effect)](effect):
+        agent.context.start(work)
+    async with asyncio.timeout(10):
+        assert is_unknown(await agent.events.get())
+    assert agent.crashes.empty()
+
+
+@pytest.fixture
+async def babbler():
+    """A server that answers every call with `babbler.reply`."""
+
+    class Babbler(grpc.GenericRpcHandler):
+        reply = b"\xff\xff\xff"
+
+        def service(self, details):
+            async def answer(request, context):
+                return self.reply
+
+            return grpc.unary_unary_rpc_method_handler(answer)
+
+    server = grpc.aio.server(handlers=[babbler := Babbler()])
+    babbler.rpc = Rpc("127.0.0.1", server.add_insecure_port("127.0.0.1:0"))
+    await server.start()
+    yield babbler
+    await server.stop(None)
+
+
+async def test_a_reply_that_cannot_be_decoded_is_an_error_of_rays(babbler):
+    gcs = babbler.rpc
+    stream = Connection(gcs).stream(names.GET_JOBS)
+    for call in (gcs.demand(), gcs.living_nodes(), Connection(gcs).call(names.GET_JOBS), anext(stream)):
+        with pytest.raises(RayError, match="cannot be decoded"):
+            await call
+
+
+async def test_a_reply_without_the_fields_that_we_know_is_not_an_absence_of_demand(babbler):
+    babbler.reply = b""
+    with pytest.raises(RayError, match="lists no node"):
+        await babbler.rpc.demand()
+
+
+def test_demand_is_unknown_while_gcs_does_not_answer_and_a_finding_stands(monkeypatch):
+    nodes, silence = [Capacity({"GPU": 4})], DemandRead(error="DEADLINE_EXCEEDED")
+    answers = [silence]
+    monkeypatch.setitem(
+        simulated._HANDLERS, effects.ReadDemand, lambda agent, _: agent.later(0.002, answers[-1])
+    )
+    world, _ = formed()
+
+    def metrics_after(answer):
+        answers.append(answer)
+        world.pass_time(30)
+        collector = Metrics(SimpleNamespace(plan=Plan("serve", Settings())), None, {}, None, None)
+        values = {
+            (sample.name, *sample.labels.values()): sample.value
+            for family in collector._cluster(ask(world, "census"))
+            for sample in family.samples
+        }
+        return values["raybootd_unplaceable_request",], values["raybootd_unknown", "demand"]
+
+    unplaceable, unknown = metrics_after(silence)
+    assert math.isnan(unplaceable) and unknown == 1
+    hopeless = DemandRead([Request((Bundle({"GPU": 8}),))], nodes)
+    assert metrics_after(hopeless) == (1, 0)
+    assert metrics_after(silence) == (1, 1)
+    assert metrics_after(hopeless) == (1, 0)
+    assert sum("the largest node has" in line for _, _, line in world.lines) == 1
+    assert metrics_after(DemandRead([], nodes)) == (0, 0)
+
+
+async def test_a_hardware_check_that_cannot_be_set_up_is_unknown_until_it_can(monkeypatch):
+    made = iter([None, None, SimpleNamespace(look=list)])
+    row = health.TABLE[0]._replace(make=lambda subject: next(made) or {}["driver"])
+    monkeypatch.setattr(health, "TABLE", (row,))
+    (check,) = health.checks_of(Subject({}))
+    (finding,) = await check.look()
+    assert finding.unknown and check.period == health.RETRY
+    assert await check.look() == () and check.period == row.period
+
+
+async def test_nvml_that_cannot_be_started_is_an_error_and_not_an_absence_of_gpus(monkeypatch):
+    monkeypatch.setattr("sys.executable", "/nonexistent")
+    assert "NVML cannot be asked" in (await gpus.query()).error
