@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test test-long check docs proto simulate guards other-rays verl lock image
+.PHONY: demo test test-long test-real-jobs check docs proto simulate guards other-rays verl real-jobs lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
@@ -13,6 +13,10 @@ test: .venv/installed
 
 test-long: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m long $(ARGS)
+
+# FLAGS are added to every `raybootd run` and `serve`. FAULTS=all gives each job each fault.
+test-real-jobs: .venv/installed
+	$(if $(FLAGS),REAL_JOBS_FLAGS='$(FLAGS)') $(if $(FAULTS),REAL_JOBS_FAULTS='$(FAULTS)') $(BIN)/pytest tests/real_jobs $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff check
@@ -48,6 +52,10 @@ other-rays: .venv/installed
 verl: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .tools/verl --requirement tests/verl.lock
 
+# The libraries of tests/real_jobs. It leaves out torch, whose default build brings gigabytes of CUDA.
+real-jobs: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --requirement tests/real_jobs/requirements.lock
+
 image: .venv/installed
 	rm -f dist/raybootd-*.whl
 	$(BIN)/hatchling build --target wheel
@@ -58,6 +66,8 @@ lock: .venv/installed
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --group dev \
 		--no-header --no-annotate --output-file requirements.lock pyproject.toml
+	echo torch | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --group real-jobs --excludes - \
+		--constraints requirements.lock --no-header --no-annotate --output-file tests/real_jobs/requirements.lock
 
 .venv/installed: requirements.lock pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raybootd needs Python 3.11 or later; try make PYTHON=python3.11")'

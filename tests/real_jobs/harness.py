@@ -1,0 +1,170 @@
+"""Runs a job on test hosts: under plain Ray, under `raybootd serve`, and under `raybootd run` through faults."""
+
+import functools
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.hosts import RAYBOOTD, until
+from tests.real_jobs.faults import FAULTS
+
+HERE = Path(__file__).parent
+PROGRAMS = HERE / "programs"
+BIN = Path(sys.executable).parent
+NODE = "--num-cpus 2 --object-store-memory 200000000"
+# Added to every `raybootd run` and `raybootd serve`, such as `--patches none`.
+FLAGS = shlex.split(os.environ.get("REAL_JOBS_FLAGS", ""))
+# A real model's folder, in place of the tiny one. The test hosts cannot see /tmp.
+MODEL = os.environ.get("REAL_JOBS_MODEL")
+# Seconds for a job to get under way, or to end. A real model on a CPU takes far longer.
+PATIENCE = 3000 if MODEL else 400
+
+
+@functools.cache
+def _tiny_model():
+    folder = tempfile.TemporaryDirectory()
+    subprocess.run([sys.executable, "-P", HERE / "tiny_gpt2.py", folder.name], check=True)
+    return folder
+
+
+def model_folder(net):
+    """A GPT-2 that the hosts of `net` can load."""
+    if MODEL:
+        return Path(MODEL).resolve()
+    return shutil.copytree(_tiny_model().name, net.folder / "model", dirs_exist_ok=True)
+
+
+def user_variables(net):
+    """The variables of a user who has activated this environment, on hosts with no route out."""
+    return {"PATH": f"{BIN}{os.pathsep}{net.env['PATH']}", "VIRTUAL_ENV": sys.prefix, "HF_HUB_OFFLINE": "1"}
+
+
+class Run:
+    """One run of a job: a copy of its program, and its output."""
+
+    def __init__(self, net, job):
+        self.net, self.job = net, job
+        folder = Path(tempfile.mkdtemp(prefix=f"{job.name}-", dir=net.folder))
+        self.program = shutil.copytree(PROGRAMS / job.name, folder / "program")
+        self.output = folder / "output"
+        self.output.mkdir()
+        model = model_folder(net) if "{model}" in job.command else None
+        self.command = [word.format(output=self.output, model=model) for word in shlex.split(job.command)]
+
+    def start(self, host, *launcher, env=None):
+        line = ("env", "--chdir", self.program, *launcher, *self.command)
+        return host.start(*line, env=user_variables(self.net) | (env or {}))
+
+    def steps(self):
+        file = self.output / "steps.jsonl"
+        lines = file.read_text().splitlines(keepends=True) if file.exists() else []
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    def steps_of_new_processes(self, since):
+        """The steps of the processes that had logged none of the first `since`."""
+        steps = self.steps()
+        old = {(step["host"], step["pid"]) for step in steps[:since]}
+        return [step for step in steps[since:] if (step["host"], step["pid"]) not in old]
+
+    def result(self, *processes):
+        """The job's result, once these processes have exited with 0."""
+        assert [process.wait(PATIENCE) for process in processes] == [0] * len(processes)
+        assert len({step["host"] for step in self.steps()}) >= self.job.hosts, "it left a host unused"
+        return self.job.result(self.output)
+
+
+class PlainCluster:
+    """`ray start` on each host, and drivers on the head."""
+
+    def __init__(self, net):
+        self.net = net
+        self.env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "a token for tests",
+            "GLOO_SOCKET_IFNAME": "eth0",
+        }
+        self.address = f"{net[0].address}:6379"
+        for host in net:
+            role = ("--address", self.address) if host.index else ("--head", "--include-dashboard=false")
+            line = ("ray", "start", "--block", *role, "--node-ip-address", host.address, *NODE.split())
+            host.start(*line, env=user_variables(net) | self.env).says("Ray runtime started")
+
+    def run(self, job):
+        run = Run(self.net, job)
+        return run.result(run.start(self.net[0], env=self.env | {"RAY_ADDRESS": self.address}))
+
+
+class StandingCluster:
+    """`raybootd serve` with its default settings, and drivers under `raybootd exec`."""
+
+    def __init__(self, net):
+        self.net = net
+        for host in net:
+            host.start(RAYBOOTD, "serve", *net.peers, "--ray-args", NODE, *FLAGS, env=user_variables(net))
+        net[0].raybootd("wait", "--timeout", "240s")
+
+    def run(self, job):
+        run = Run(self.net, job)
+        return run.result(run.start(self.net[0], RAYBOOTD, "exec", "--"))
+
+
+def run_through_faults(net, job, faults):
+    """The job's result under `raybootd run`, with a retry for each fault. The hosts beyond the job's are spares."""
+    run = Run(net, job)
+    flags = ("--nodes", job.hosts, "--retries", len(faults), "--ray-args", NODE, *FLAGS)
+    nodes = {host: run.start(host, RAYBOOTD, "run", *net.peers, *flags, "--") for host in net}
+    marks = [0]
+    for fault in faults:
+        head = _head(nodes)
+        worker = until(lambda: _busy_worker(run, nodes, head, since=marks[-1]), PATIENCE, every=0.05)
+        FAULTS[fault](head, worker)
+        marks.append(len(run.steps()))
+        nodes = {host: node for host, node in nodes.items() if _is_on(host)}
+    result = run.result(*nodes.values())
+    # For `pytest -rP`.
+    print(
+        *(
+            f"{node.host.name}: {line}"
+            for node in net.started
+            for line in re.findall("raybootd: .*", node.err)
+        ),
+        sep="\n",
+    )
+
+    for fault, mark in zip(faults, marks[1:], strict=True):
+        first_steps = {}
+        for step in run.steps_of_new_processes(mark):
+            first_steps.setdefault((step["host"], step["pid"]), step["step"])
+        assert first_steps, f"no new process worked after {fault}, so that cost the job nothing"
+        assert not job.resumes or max(first_steps.values()) > 1, f"it started over after {fault}"
+    return result
+
+
+def _is_on(host):
+    return host.run("true", check=False).returncode == 0
+
+
+def _head(nodes):
+    """The host on which the command runs, or is about to."""
+
+    def find():
+        assert all(node.running for node in nodes.values()), "a node exited before the fault"
+        name = next(iter(nodes)).status().get("head")
+        return next((host for host in nodes if host.name == name), None)
+
+    return until(find, every=2)
+
+
+def _busy_worker(run, nodes, head, since):
+    """A host other than the head on which the job is under way, in a process that is new since that step."""
+    assert nodes[head].running, "the job ended before the fault"
+    counts = Counter((step["host"], step["pid"]) for step in run.steps_of_new_processes(since))
+    busy = {name for (name, _), count in counts.items() if count >= run.job.under_way}
+    return next((host for host in nodes if host.name in busy and host is not head), None)
