@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raybootd.jobs.each import each
     from raybootd.jobs.launch import ray_launch
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["RaybootdError", "__version__", "each", "ray_launch"]
 
 _HOMES = {"RaybootdError": "errors", "each": "jobs.each", "ray_launch": "jobs.launch"}

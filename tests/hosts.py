@@ -106,9 +106,12 @@ class Host:
         self.name = "login" if index is None else f"node{index}"
         self.address = "10.77.0.1" if index is None else f"10.77.0.{10 + index}"
         self.prefix = [] if index is None else ["on", str(index)]
+        # A host may have its own installation of raybootd.
+        self.program, self.env = RAYBOOTD, {}
 
     def popen(self, argv, env=None, **options):
-        merged = {name: value for name, value in (self.net.env | (env or {})).items() if value is not None}
+        merged = self.net.env | self.env | (env or {})
+        merged = {name: value for name, value in merged.items() if value is not None}
         return subprocess.Popen(
             [*self.net.enter, *self.prefix, *map(str, argv)], env=merged, start_new_session=True, **options
         )
@@ -127,7 +130,7 @@ class Host:
         return self.run("bash", "-c", line, **options).stdout
 
     def raybootd(self, *args, **options):
-        return self.run(RAYBOOTD, *args, **options)
+        return self.run(self.program, *args, **options)
 
     def status(self):
         answer = self.raybootd("status", "--json", check=False)
@@ -266,7 +269,8 @@ class Net(contextlib.AbstractContextManager):
     def everywhere(self, mode, *args, hosts=None, env=None):
         """The same line on every host."""
         return [
-            host.start(RAYBOOTD, mode, *self.peers, *SMALL, *args, env=env) for host in hosts or self.hosts
+            host.start(host.program, mode, *self.peers, *SMALL, *args, env=env)
+            for host in hosts or self.hosts
         ]
 
     def serve(self, *args, **options):

@@ -1,6 +1,6 @@
 #!/bin/bash
 # The start-up script of each host of the slice. Set these three to your own.
-WHEEL=gs://my-bucket/raybootd-0.3.0-py3-none-any.whl
+WHEEL=gs://my-bucket/raybootd-0.4.0-py3-none-any.whl
 SECRET=raybootd-secret
 HOSTS=4
 set -euo pipefail

@@ -1,0 +1,21 @@
+"""A job that keeps its actors and adds more: for each line on its input, one on each node that the line names.
+
+It then calls every actor that it has, and prints how many have answered.
+"""
+
+import sys
+
+import ray
+
+
+@ray.remote(num_cpus=0)
+class Worker:
+    def ping(self):
+        return True
+
+
+ray.init(log_to_driver=False)
+workers = []
+for line in sys.stdin:
+    workers += [Worker.options(label_selector={"raybootd/name": name}).remote() for name in line.split()]
+    print(sum(ray.get([worker.ping.remote() for worker in workers], timeout=120)), "answer", flush=True)
