@@ -10,6 +10,7 @@ from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.settings import Settings
 from raybootd.core.protocol.identity import Audience, Config, Pairs
 from raybootd.launchers import slurm_job
+from raybootd.rayctl import environment
 
 # These are meant to differ between nodes.
 _OF_ONE_NODE = ("rank", "port", "address", "interface", "state_dir", "secret_file")
@@ -17,6 +18,8 @@ _OF_ONE_NODE = ("rank", "port", "address", "interface", "state_dir", "secret_fil
 
 def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int | None = None) -> Config:
     s = plan.settings
+    # An earlier release's plan does not say what the user has set.
+    silence_chosen = plan.silence_chosen or s.silence_timeout != Settings().silence_timeout
     python = (sys.executable, "-P", "-m")
     setup: dict[Audience, str | None] = {"all": s.setup, "head": s.head.setup, "worker": s.worker.setup}
     sidecars: dict[Audience, Pairs] = {"all": s.sidecar, "head": s.head.sidecar, "worker": s.worker.sidecar}
@@ -38,6 +41,7 @@ def for_the_core(plan: Plan, hostname: str, port: int, folder: Path, rank: int |
         dedicated_head=s.dedicated_head,
         shares_hosts=not plan.peers or (not s.port and port != DEFAULT_PORT and not plan.peers[0].port),
         silence_timeout=s.silence_timeout,
+        ray_silence_limit=None if silence_chosen else environment.silence_limit(os.environ),
         join_timeout=s.join_timeout,
         grace=s.grace,
         kill_wait=plan.launch.kill_wait,

@@ -72,6 +72,7 @@ def reloaded(inherited: Inheritance) -> tuple[Plan, Say]:
         return running, Say(f"reloaded the code, but kept the running settings: {error}", "warning")
     fresh = written.settings
     running = replace(running, tls_chosen=written.tls_chosen and fresh.tls == running.settings.tls)
+    running = replace(running, silence_chosen=written.silence_chosen)
     if not written.tls_chosen:
         fresh = replace(fresh, tls=running.settings.tls)
 

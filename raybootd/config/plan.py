@@ -48,11 +48,15 @@ class Plan(Struct, frozen=True):
     local_nodes: int = 0
     # The user has said whether to encrypt. Otherwise a node does as the cluster that runs already.
     tls_chosen: bool = False
+    # The user has set --silence-timeout, even if to its default.
+    silence_chosen: bool = False
 
     @classmethod
     def of(cls, mode: Mode, settings: Settings, given: Container[str], **more: Any) -> "Plan":
         """`given` has the keys of the settings that the user has set."""
-        plan = cls(mode, settings, tls_chosen="tls" in given, **more)
+        plan = cls(
+            mode, settings, tls_chosen="tls" in given, silence_chosen="silence_timeout" in given, **more
+        )
         return plan.unencrypted() if plan.needs_no_tls and not plan.tls_chosen else plan
 
     def unencrypted(self) -> "Plan":

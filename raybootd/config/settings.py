@@ -261,7 +261,8 @@ class Settings(Struct, frozen=True):
         Option(
             "T",
             values.timeout,
-            "How long a host may answer nothing at all before it counts as gone.",
+            "How long a host may answer nothing at all before it counts as gone. "
+            "Unless you set it, one with which a job would end gets as long as Ray gives it, about a minute.",
             reloads=True,
         ),
     ] = 10.0

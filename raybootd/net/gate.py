@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
+from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
 from raybootd.net import probes, strangers, tunnel
 from raybootd.net.signing import SIGNATURE
 
@@ -128,8 +129,8 @@ class Gate:
 
     def _tunnel(self) -> asyncio.BaseProtocol:
         async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            # A poll must break within two seconds of silence. A download need not.
-            probes.keep_alive(writer.get_extra_info("socket"), give_up_after=30.0)
+            # A poll must break within two seconds of silence. A job's log stream must last as long as the job could.
+            probes.keep_alive(writer.get_extra_info("socket"), give_up_after=RAY_SILENCE_LIMIT)
             await tunnel.accept((reader, writer), self._places)
 
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(), accept)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 
+from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
+
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 # In place of a port: the dashboard, wherever the head is.
@@ -23,7 +25,7 @@ async def connect(agent: tuple[str, int], signing_keys: Iterable[str], port: int
                 reader, writer = await asyncio.open_connection(
                     *agent, ssl=tls.calling(key, tls.TUNNEL), server_hostname=tls.name_of(key)
                 )
-                probes.keep_alive(writer.get_extra_info("socket"), give_up_after=30.0)
+                probes.keep_alive(writer.get_extra_info("socket"), give_up_after=RAY_SILENCE_LIMIT)
                 writer.write(b"%d\n" % port)
                 if await reader.readline() == _CONNECTED:
                     return reader, writer

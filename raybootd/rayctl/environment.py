@@ -10,6 +10,7 @@ from pathlib import Path
 from raybootd.config import secret, service_links
 from raybootd.config.plan import Plan
 from raybootd.core.protocol.messages import Compatibility
+from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
 from raybootd.errors import UsageError
 from raybootd.host import devices, limits
 from raybootd.launchers import PER_TASK
@@ -119,6 +120,17 @@ def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     if _is_large(plan):
         tuning |= _large_cluster()
     return env | _unless_set(tuning) | access(plan, token, loopback)
+
+
+def silence_limit(environ: Mapping[str, str]) -> float:
+    """Return the seconds after which Ray's own health check has marked a silent node dead."""
+
+    def setting(name: str, default: int) -> int:
+        text = environ.get(name, "").strip()
+        return int(text) if text.isdecimal() and len(text) < 20 else default
+
+    a_check = setting("RAY_health_check_period_ms", 3000) + setting("RAY_health_check_timeout_ms", 10_000)
+    return max(RAY_SILENCE_LIMIT, setting("RAY_health_check_failure_threshold", 5) * a_check / 1000 + 5)
 
 
 def _is_large(plan: Plan) -> bool:

@@ -1,6 +1,7 @@
 """Losing and moving the head, with and without a store."""
 
 import signal
+import time
 
 import pytest
 
@@ -174,3 +175,23 @@ def test_a_run_with_a_store_outlives_a_crash_of_gcs(hosts):
     assert [run.wait() for run in runs] == [0, 0]
     made, _, called = runs[0].out.splitlines()
     assert called == made.replace(", 1]", ", 2]")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["run", "serve", "serve with a store"])
+def test_by_default_a_job_outlives_45_s_without_the_head(hosts, kind):
+    net = hosts(3)
+    job = ("--", "python", JOBS / "counting.py", "node1" if kind == "run" else "node0", net.folder / "end")
+    if kind == "run":
+        driver = net.everywhere("run", "--voters", "3", *NO_DASHBOARD, *job)[0]
+    else:
+        if "store" in kind:
+            need_store()
+        net.serve(*NO_DASHBOARD, *("--head-store", net.folder / "store") * ("store" in kind))
+        driver = net[1].start(RAYBOOTD, "exec", *job)
+    driver.says("working")
+    time.sleep(3)  # for the head to read its jobs
+    net.login.sh("cut-off 0; sleep 45; reconnect 0")
+    net.until_ready()
+    (net.folder / "end").touch()
+    assert driver.wait() == 0

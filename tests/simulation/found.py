@@ -7,6 +7,15 @@ from tests.simulation.schedule import Story
 from tests.simulation.world import Shape
 
 STORIES = {
+    "a host is waited for if a job would end with it": Story(
+        Shape(mode="run", default_silence=True), [(4.0, "isolate", 2, 8.0)]
+    ),
+    "the nodes of a run wait for a head that no other can follow": Story(
+        Shape(mode="run", voters=1, default_silence=True), [(4.0, "isolate", 0, 12.0)]
+    ),
+    "the voters wait for a head whose work would end with it": Story(
+        Shape(default_silence=True), [(4.0, "start_job", 1, 40.0), (8.0, "isolate", 0, 22.0)]
+    ),
     "a drain waits for a driver": Story(Shape(), [(4.0, "start_job", 1, 20.0), (4.1, "drain", 1, 0.5)]),
     "a handover that would end work is refused": Story(
         Shape(), [(4.0, "start_job", 1, 20.0), (4.1, "hand_over", 0, 0.5)]

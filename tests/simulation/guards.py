@@ -138,8 +138,8 @@ GUARDS = [
         "a head that may be cut off buries no one",
         14,
         "core/cluster/table.py",
-        "cut_off=alone and config.store, alone=alone",
-        "cut_off=False, alone=alone",
+        "cut_off=alone and config.store,",
+        "cut_off=False,",
     ),
     Guard(
         "a report that was overtaken is ignored",
@@ -173,7 +173,7 @@ GUARDS = [
         "one lost probe is no silence",
         13,
         "core/cluster/probing.py",
-        "elif member.silent >= timeout:",
+        "elif member.silent >= timeout and not why:",
         "elif member.silent:",
     ),
     Guard(
@@ -210,6 +210,27 @@ GUARDS = [
         "core/health/quarantines.py",
         "elif found.fatal or not",
         "elif True or not",
+    ),
+    Guard(
+        "a host is waited for if a job would end with it",
+        14,
+        "core/cluster/probing.py",
+        "member.silent >= timeout and not why:",
+        "member.silent >= timeout:",
+    ),
+    Guard(
+        "the nodes of a run wait for a head that no other can follow",
+        14,
+        "core/member/link.py",
+        "least_wait_for_head(turn.config, self._assignment)",
+        "0.0",
+    ),
+    Guard(
+        "the voters wait for a head whose work would end with it",
+        15,
+        "core/election/voter.py",
+        "least_wait_for_head(turn.config, turn.seen.link.assignment)",
+        "0.0",
     ),
     Guard("a host returns by itself", 16, "core/health/own.py", "times <= len(PROBATION) and", "False and"),
     Guard(

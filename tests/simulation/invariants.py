@@ -34,6 +34,8 @@ HARMLESS = (
     "its hardware is bad",
 )
 LOSS_SAID_WITHIN = 16.0
+# A job outlives a break in the network of up to this long under plain Ray.
+PLAIN_RAY_SURVIVES = 58.0
 
 
 def _names(job, text):
@@ -127,7 +129,20 @@ class Invariants:
         if current and current is not host and current.is_head and not self._may_be_replaced(current):
             raise Violation(3, f"{host.name} replaces {current.name}, which no majority has found silent")
         if not self.world.shape.store:
+            if current and current is not host and current.is_head:
+                self._check_that_it_waited(host, current)
             self._write_off(raylet for raylet in self.world.ray.raylets if raylet.host is host)
+
+    def _check_that_it_waited(self, successor, head):
+        """Without a store, a new head ends all work. So one that has a note of a job waits as long as plain Ray."""
+        world, place = self.world, successor.keeper.memory.get("place") or {}
+        waited = world.now - self.evidence.out_of_touch.get(successor, -math.inf)
+        if not (world.shape.default_silence and world.shape.mode == "serve" and waited < PLAIN_RAY_SURVIVES):
+            return
+        for job in world.jobs:
+            is_well = job.runs and job.driver.joined.host is head and not job.driver.written_off
+            if is_well and any(_names(job, note["job"]) for note in place.get("notes", ())):
+                raise Violation(15, f"{successor.name} ends {job.id} for a break of only {waited:.0f}s")
 
     def _may_be_replaced(self, head):
         """A voter that has never followed this head, or has lost its disk since, knows of none to be loyal to."""
@@ -169,6 +184,8 @@ class Invariants:
         if silence < timeout:
             return
         self._silent(head, host)
+        if self._must_be_waited_for(host, head):
+            return
         has_sent_a_beat = self.world.now > head.agent.running_since + BEAT
         doubts = has_sent_a_beat and self.evidence.unconfirmed(head) > silence + BEAT
         if not doubts or (not self.world.shape.store and silence >= SELF_DOUBT * timeout):
@@ -180,9 +197,18 @@ class Invariants:
 
             self.excuses.grant(14, [host], "the head has found the host silent", is_yet_to_be_carried_out)
 
+    def _must_be_waited_for(self, host, head):
+        """By default, only Ray's own health check may end a job for a silence."""
+        world = self.world
+        raylets = [r for r in world.ray.raylets if r.host is host and r.joined.host is head]
+        return world.shape.default_silence and any(job.needs(r) for job in world.jobs for r in raylets)
+
     def head_probed(self, observer, head):
         if self.evidence.silence(observer, head) >= self.world.config.silence_timeout:
             self._silent(observer, head)
+            waited = self.world.now - self.evidence.out_of_touch.get(observer, self.world.now)
+            if waited < PLAIN_RAY_SURVIVES and head.serves_gcs and self._must_be_waited_for(observer, head):
+                return
             self.excuses.grant(
                 14,
                 [observer] * (self.world.shape.mode == "run"),

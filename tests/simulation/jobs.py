@@ -34,6 +34,16 @@ class Job:
         """Ray's drain waits for actors, and so for a submitted job's supervisor, but for no other driver."""
         return self.runs and (raylet in self.raylets or (self.submitted and raylet is self.driver))
 
+    def needs(self, raylet):
+        """Without that raylet it would fail, and nothing would start it again."""
+        shape, command = self.world.shape, self.command
+        if not self.is_on(raylet) or (raylet is not self.driver and shape.actors != "plain"):
+            return False
+        if command is None:
+            return True
+        goes_on = not command.signalled and (command.status is None or shape.command_kind == "leaves")
+        return goes_on and command.attempt >= shape.retries and shape.allocation >= shape.requeue
+
     def end(self, state, code=None):
         if self.runs:
             self.state, self.code = state, code
@@ -62,6 +72,10 @@ class Job:
         """GCS learns of a driver that went with its host only when that host's node is marked dead."""
         runs = self.runs or (self.went_unheard and self.driver.node_id in gcs.table)
         living = [raylet for raylet in self.raylets if runs and raylet.node_id in gcs.table]
+        kind = self.world.shape.actors
+        holding = Holding(
+            actors=1, restartable=int(kind == "restartable"), train_workers=int(kind == "train")
+        )
         return ObservedJob(
             self.id,
             "running" if runs else self.state if self.submitted else "ended",
@@ -70,7 +84,7 @@ class Job:
             by_exec=self.command is None,
             node_id=self.driver.node_id,
             started=self.began,
-            holds={raylet.node_id: Holding(actors=1) for raylet in living},
+            holds={raylet.node_id: holding for raylet in living},
             step_source="tasks",
             failure=self.failure,
             stepped=self.stood_since or (self.world.now if self.runs else None),

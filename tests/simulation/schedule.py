@@ -199,6 +199,10 @@ def run_seed(seed):
     """The same, and the story that the seed has chosen."""
     dice = random.Random(seed)
     shape = shape_from(dice)
+    if seed % 3 == 0:
+        shape = dataclasses.replace(
+            shape, default_silence=True, actors="plain" if seed % 4 else "restartable"
+        )
     kinds = dice.choice([HOSTS, ANY]) | (HARDWARE if seed % 8 == 7 else {})
     boots = tuple(round(dice.random() * 0.5, 2) for _ in range(shape.nodes))
     world, steps = World(shape, seed), []
@@ -222,6 +226,8 @@ def shortened(story, promise):
             "command_seconds",
             "command_kind",
             "repair",
+            "default_silence",
+            "actors",
         ):
             yield story._replace(shape=dataclasses.replace(story.shape, **{name: getattr(Shape, name)}))
 

@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass
 
 from raybootd.core.protocol.identity import Config
+from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
 from tests.simulation.evidence import Evidence
 from tests.simulation.excuses import Excuses
 from tests.simulation.host import Host
@@ -47,6 +48,11 @@ class Shape:
     repair: str | None = None
     check_is_the_sites: bool = False
     silence_timeout: float = SILENCE
+    # The user has not set that timeout, so it holds only where the work can go on without a silent host.
+    default_silence: bool = False
+    join_timeout: float = 25.0
+    # What the jobs' actors are: "plain", "restartable" by Ray, or workers of Ray "train".
+    actors: str = "plain"
 
     def config(self):
         return Config(
@@ -60,7 +66,8 @@ class Shape:
             store=self.store,
             stall_timeout=self.stall_timeout,
             silence_timeout=self.silence_timeout,
-            join_timeout=25.0,
+            ray_silence_limit=RAY_SILENCE_LIMIT if self.default_silence else None,
+            join_timeout=self.join_timeout,
             grace=3.0,
             retries=self.retries,
             retry_on=self.retry_on,

@@ -187,7 +187,34 @@ async def test_rays_own_drivers_and_helpers_are_no_work_but_what_serve_deploys_i
     gcs.act(TWO, "ProxyActor", "ray.serve", is_detached=True)
     mine, served = await gcs.reader.read("thorough")
     assert mine.holds == {NODE.hex(): Holding(actors=1, detached=("_StatsActor",))}
-    assert (served.command, served.holds) == ("Ray Serve", {NODE.hex(): Holding(2, 1, detached=("b",))})
+    replica = Holding(2, 1, detached=("b",), restartable=1)
+    assert (served.command, served.holds) == ("Ray Serve", {NODE.hex(): replica})
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "restartable", "train_workers"),
+    [
+        ("Mine", {}, 0, 0),
+        ("Mine", {"max_restarts": -1, "num_restarts": 7}, 1, 0),
+        ("Mine", {"max_restarts": 2, "num_restarts": 1}, 1, 0),
+        ("Mine", {"max_restarts": 2, "num_restarts": 2}, 0, 0),
+        ("RayTrainWorker", {}, 0, 1),
+    ],
+)
+async def test_which_actors_would_be_started_again(gcs, kind, fields, restartable, train_workers):
+    gcs.drive(ONE)
+    gcs.act(ONE, kind, **fields)
+    (job,) = await gcs.reader.read("thorough")
+    assert job.holds == {NODE.hex(): Holding(actors=1, restartable=restartable, train_workers=train_workers)}
+
+
+async def test_an_actor_that_owns_another_would_take_that_with_it(gcs):
+    gcs.drive(ONE)
+    gcs.act(ONE, "Parent", max_restarts=-1)
+    elsewhere = {"node_id": b"\x08" * 28, "worker_id": b"x"}
+    gcs.act(ONE, "Child", max_restarts=-1, address=elsewhere, owner_address={"worker_id": b"w"})
+    (job,) = await gcs.reader.read("thorough")
+    assert [holding.restartable for _, holding in sorted(job.holds.items())] == [0, 1]
 
 
 async def test_a_job_that_has_lost_its_supervisor_has_failed_whatever_ray_still_says(gcs):

@@ -22,7 +22,12 @@ class Announcer:
         }
 
     def decide(self) -> None:
-        seen, roster, attempt = self._turn.seen, self._roster, self._turn.seen.attempt
+        seen, config, roster, attempt = (
+            self._turn.seen,
+            self._turn.config,
+            self._roster,
+            self._turn.seen.attempt,
+        )
         assert seen.election.leadership
         roster.judge(seen.quarantines)
         notice = Notice(
@@ -38,7 +43,9 @@ class Announcer:
             one_secret=seen.cluster.one_secret,
             restart=seen.restart.announced,
         )
-        personal = Personal(seen.may_drain, seen.quarantines.repairing, seen.losses.notes)
+        voters_ask = config.mode == "serve" and not config.store and config.ray_silence_limit is not None
+        idle = voters_ask and seen.work.known and not any(job.is_work for job in seen.work.jobs)
+        personal = Personal(seen.may_drain, seen.quarantines.repairing, seen.losses.notes, idle)
         self._rendezvous.publish(notice, personal, seen.cluster.progress)
         self._rendezvous.answer_polls()
         self._table.decide()

@@ -59,6 +59,8 @@ class Member:
     lost: bool = False
     # It is silent, but the head may be the one that is cut off.
     doubted: bool = False
+    # It has been silent for the timeout, and this is why it has not been given up.
+    waited_for: str = ""
     # Seconds, counted in probes, for which nothing on its host has answered; and for which its agent has refused.
     silent: float = 0.0
     refused: float = 0.0
@@ -95,7 +97,7 @@ class Member:
 
     @property
     def ready(self) -> bool:
-        report, in_ray = self.report, self.in_ray and not self.doubted
+        report, in_ray = self.report, self.in_ray and not (self.doubted or self.waited_for)
         return (
             self.seated and in_ray and report.phase == "up" and not report.unready and not self.is_set_aside
         )
@@ -117,7 +119,7 @@ class Member:
             return "draining"
         if self.report.phase != "up":
             return self.report.phase
-        return "ready" if self.ready else "unready" if self.report.unready else "starting"
+        return "ready" if self.ready else "unready" if self.report.unready or self.waited_for else "starting"
 
     def is_on_host(self, name: str, address: str) -> bool:
         return self.report.address == address or name in (self.name, self.report.hostname)

@@ -7,12 +7,17 @@ from raybootd.core.protocol.silence import FROZEN_AFTER, PROBE_PERIOD, SELF_SUSP
 
 
 def probed(
-    roster: Roster, results: dict[int, tuple[Probe, Probe]], cut_off: bool = False, alone: bool = False
+    roster: Roster,
+    results: dict[int, tuple[Probe, Probe]],
+    cut_off: bool = False,
+    alone: bool = False,
+    wait_for: dict[int, str] | None = None,
 ) -> list[Consequence]:
     """One round of probes of the agent and raylet of members that hold no poll.
 
     With `cut_off`, the silence may be this head's own, and a successor would inherit whatever it tells Ray.
     With `alone`, no majority confirms this head, so it waits as long for the others as the voters wait for it.
+    Silence does not lose the ranks in `wait_for`, which has the reason for each.
     """
     effects: list[Consequence] = []
     sent = (rank for rank, probes in results.items() if Probe.NOT_SENT not in probes)
@@ -33,13 +38,17 @@ def probed(
     if most_are_silent or (alone and not cut_off):
         timeout *= SELF_SUSPICION
     for member in suspects:
+        why = wait_for.get(member.rank, "") if wait_for and member.silent >= timeout else ""
+        if why != member.waited_for:
+            member.waited_for = why
+            roster.update(member)
         if cut_off and member.silent and member.report.node_id not in ("", member.dead):
             # Once the network is back, it still has half of the timeout in which to return.
             member.silent = min(member.silent, roster.limits.silence_timeout / 2)
             if member.unheard >= timeout and not member.doubted:
                 member.doubted = True
                 roster.update(member)
-        elif member.silent >= timeout:
+        elif member.silent >= timeout and not why:
             effects += _lose(roster, member, "host", "the host stopped answering", member.silent)
         elif member.refused >= roster.limits.silence_timeout:
             effects += _lose(roster, member, "agent", "the agent is gone", member.refused)

@@ -55,6 +55,7 @@ class Personal(Struct, frozen=True):
     may_drain: frozenset[str] = frozenset()
     repairing: frozenset[str] = frozenset()
     notes: tuple[JobNote, ...] = ()
+    idle: bool = False
 
 
 class Rendezvous:
@@ -181,7 +182,9 @@ class Rendezvous:
 
     def _admit(self, number: int, join: Join, known: Member | None) -> bool:
         report = join.report
-        news = known is None or known.report != report or known.lost or known.doubted
+        news = (
+            known is None or known.report != report or known.lost or known.doubted or bool(known.waited_for)
+        )
         before = known.report if known else None
         member, effects = self.roster.report(report)
         self._turn.ask(MemberReported(member.name, member.rank, before, join))
@@ -255,6 +258,7 @@ class Rendezvous:
             hold_drain=member.name not in self._personal.may_drain,
             restart=notice.restart,
             notes=self._personal.notes if member.rank < NOTE_KEEPERS else (),
+            idle=self._personal.idle and member.rank < self._turn.config.voters,
         )
         live = self.progress if len(self.roster.members) <= LIVE_PROGRESS else ""
         return JoinReply(assignment, f"{hash((assignment, live)):x}", self.progress)
@@ -276,9 +280,8 @@ class Rendezvous:
         if personal != (before := self._personal):
             self._personal = personal
             named = (personal.may_drain ^ before.may_drain) | (personal.repairing ^ before.repairing)
-            concerned = (
-                m.rank for m in self.roster.members.values() if m.rank < NOTE_KEEPERS or m.name in named
-            )
+            first = max(NOTE_KEEPERS, self._turn.config.voters)
+            concerned = (m.rank for m in self.roster.members.values() if m.rank < first or m.name in named)
             self._stale |= dict.fromkeys(concerned)
         live = progress != self.progress and len(self.roster.members) <= LIVE_PROGRESS
         if live or notice != self.notice:

@@ -109,6 +109,7 @@ class Roster:
             harmless = own and self.seats.is_surplus(member)
             effects.append(Noted(replace(report.fault, minor=True) if harmless else report.fault, not own))
         member.lost = member.doubted = False
+        member.waited_for = ""
         member.silent = member.refused = member.unheard = 0.0
         if (before.hostname, before.port) != (report.hostname, report.port):
             self._forget_port(before, rank)

@@ -23,7 +23,9 @@ def progress(roster: Roster) -> str:
         parts.append(f"{fold(sorted(roster.drained), most=8)} drained")
     if draining := [member.name for member in slow if member.report.phase == "draining"]:
         parts.append(f"{fold(draining, most=4)} still draining")
-    slow = [member for member in slow if not member.out_of_touch and member.report.phase != "draining"]
+    if silent := [member.name for member in slow if member.waited_for]:
+        parts.append(f"no answer from {fold(silent, most=4)}")
+    slow = [m for m in slow if not (m.out_of_touch or m.waited_for) and m.report.phase != "draining"]
     if blocked := next((member for member in slow if member.report.unready), None):
         parts.append(f"{blocked.name}: {blocked.report.unready}")
     elif slow:
@@ -56,7 +58,7 @@ def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
                 listed_as,
                 report.port,
                 answers=bool(report.incarnation)
-                and not (member.gone or member.doubted or member.out_of_touch),
+                and not (member.gone or member.doubted or member.out_of_touch or member.waited_for),
                 in_ray=not member.gone and (bool(report.node_id) or report.phase == "starting"),
             )
         )
@@ -128,6 +130,8 @@ def waits_for(member: Member, jobs: tuple[Job, ...]) -> str:
 
 
 def _reason(member: Member, jobs: tuple[Job, ...]) -> str:
+    if member.waited_for:
+        return f"it does not answer, and is waited for since {member.waited_for}"
     finding = member.quarantine or member.report.suspicion or member.report.finding
     work = waits_for(member, jobs) if member.state == "draining" else ""
     reason = finding.reason if finding else member.report.unready or member.report.remark

@@ -3,9 +3,10 @@
 import itertools
 import math
 
-from raybootd.core.cluster import probing
+from raybootd.core.cluster import patience, probing
 from raybootd.core.cluster.member import Member, Noted
 from raybootd.core.cluster.rendezvous import Rendezvous
+from raybootd.core.hostlist import fold
 from raybootd.core.protocol.effects import ProbeMembers, ReachRaylet, SyncTable
 from raybootd.core.protocol.events import MembersProbed, RayletReached, RayNode, TableSynced
 from raybootd.core.protocol.messages import Fault, Report, Session
@@ -39,6 +40,10 @@ class Table:
         self._probing: ProbeMembers | None = None
         self._probed_at, self._probe_at = 0.0, math.inf
         self._unheard_before: set[int] = set()
+        # By rank, when each member that is silent now had been so for a third of the timeout.
+        self._silent_since: dict[int, float] = {}
+        # The silent members of which it has been said that the head waits for them.
+        self._wait_said: set[int] = set()
         self._unclaimed_before: set[str] = set()
 
     @property
@@ -215,10 +220,33 @@ class Table:
                 results[rank] = Probe.ACCEPTS_BUT_NO_REPLY, results[rank][1]
         alone = election.unconfirmed > config.silence_timeout / 4
         # Without a store, no successor inherits this head's table.
-        effects = probing.probed(self._roster, results, cut_off=alone and config.store, alone=alone)
-        members = (self._roster.members[rank] for rank in results.keys() & self._roster.members.keys())
+        members = [self._roster.members[rank] for rank in results if rank in self._roster.members]
+        wait_for = self._reasons_to_wait(members)
+        effects = probing.probed(
+            self._roster, results, cut_off=alone and config.store, alone=alone, wait_for=wait_for
+        )
+        self._say_who_is_waited_for(members)
         if silent := [member.name for member in members if member.silent >= config.silence_timeout / 3]:
             self.silences = self.silences | dict.fromkeys(silent, self._turn.now)
         self._rendezvous.apply(effects)
         self._probe()
         return bool(effects or self._roster.touched)
+
+    def _reasons_to_wait(self, probed: list[Member]) -> dict[int, str]:
+        """The jobs are read well before the timeout, so that this delays no verdict."""
+        turn, roster = self._turn, self._roster
+        silent = [m for m in probed if m.silent + PROBE_PERIOD >= turn.config.silence_timeout / 3]
+        self._silent_since = {m.rank: self._silent_since.get(m.rank, turn.now) for m in silent}
+        if not silent:
+            return {}
+        spares = (roster.members[rank] for rank in roster.seats.waiting)
+        usable = sum(not (spare.silent or spare.report.unready) for spare in spares)
+        return patience.for_members(turn, silent, max(self._silent_since.values()), usable)
+
+    def _say_who_is_waited_for(self, probed: list[Member]) -> None:
+        waited_for = [member for member in probed if member.waited_for]
+        if new := [member for member in waited_for if member.rank not in self._wait_said]:
+            hosts = fold((member.name for member in new), most=8)
+            text = f"no answer from {hosts}; waiting as long as Ray does, since {new[0].waited_for}"
+            self._turn.say(text, "warning")
+        self._wait_said = {member.rank for member in waited_for}

@@ -25,7 +25,7 @@ from raybootd.core.protocol.events import (
     VoteStored,
 )
 from raybootd.core.protocol.messages import Fault, Leader, VoterRecord, VoterRequest
-from raybootd.core.protocol.silence import HeadWatch
+from raybootd.core.protocol.silence import HeadWatch, least_wait_for_head
 from raybootd.core.protocol.stored import Leadership
 from raybootd.core.protocol.views import ElectionView
 from raybootd.core.turn import Turn
@@ -157,6 +157,7 @@ class Voter:
         self._probing = False
         if head != probed.asked.head or head is None:
             return True
+        self._watch.at_least = least_wait_for_head(turn.config, turn.seen.link.assignment)
         self._watch.probed(probed.agent, probed.gcs)
         if not self._watch.verdict:
             self._probe(head)

@@ -29,7 +29,7 @@ from raybootd.core.protocol.messages import (
     Report,
     Sighting,
 )
-from raybootd.core.protocol.silence import HeadWatch
+from raybootd.core.protocol.silence import HeadWatch, least_wait_for_head
 from raybootd.core.protocol.views import LinkView, Stage
 from raybootd.core.turn import Turn
 from raybootd.core.units import show_duration
@@ -336,6 +336,9 @@ class Link:
         if self._in_touch or self._head_gone or not self._assignment or self._assignment.lead != head:
             self._probing = False
             return True
+        self._watch.at_least = (
+            least_wait_for_head(turn.config, self._assignment) if self._assignment.final else 0.0
+        )
         self._watch.probed(probed.agent, probed.gcs)
         if not self._watch.verdict:
             turn.do(probed.asked)

@@ -57,6 +57,8 @@ class Config(Struct, frozen=True, kw_only=True):
     # Another cluster's agent may answer where this one's voters are expected, and that is no error.
     shares_hosts: bool = False
     silence_timeout: float = 10.0
+    # The longest silence of a host that plain Ray survives. None if the user has set the silence timeout.
+    ray_silence_limit: float | None = None
     join_timeout: float = 600.0
     grace: float = 30.0
     # The launcher's time from SIGTERM to SIGKILL, where that is known.

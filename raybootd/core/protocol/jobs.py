@@ -20,6 +20,9 @@ class Holding(Struct, frozen=True, omit_defaults=True):
     bundles: int = 0
     # Those of the actors that outlive their driver, by name or else by class.
     detached: tuple[str, ...] = ()
+    # How many of the actors Ray or Ray Serve would start again elsewhere, and how many others are Ray Train's workers.
+    restartable: int = 0
+    train_workers: int = 0
 
 
 class Failure(Struct, frozen=True, omit_defaults=True):

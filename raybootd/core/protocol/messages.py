@@ -323,6 +323,8 @@ class Assignment(Message, frozen=True):
     notes: tuple[JobNote, ...] = ()
     # The id of the last restart of Ray under this head.
     restart: str = ""
+    # Only for voters: no work is known to run, so replacing this head would end none.
+    idle: bool = False
 
 
 class Join(Message, frozen=True):

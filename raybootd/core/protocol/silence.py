@@ -3,7 +3,8 @@
 import enum
 from dataclasses import dataclass
 
-from raybootd.core.protocol.messages import Fault
+from raybootd.core.protocol.identity import Config
+from raybootd.core.protocol.messages import Assignment, Fault
 
 PROBE_PERIOD = 0.5
 # TCP keepalive breaks a held poll only after the other host has been silent for at least this long.
@@ -12,6 +13,8 @@ KEEPALIVE_SILENCE = 1.0
 FROZEN_AFTER = 55.0
 # A head that finds most others silent at once may be the one that is cut off, and waits this many timeouts.
 SELF_SUSPICION = 3
+# With its default settings, Ray has marked a silent node dead by then.
+RAY_SILENCE_LIMIT = 70.0
 
 
 class Probe(enum.Enum):
@@ -24,6 +27,17 @@ class Probe(enum.Enum):
     NOT_SENT = "not sent"
 
 
+def least_wait_for_head(config: Config, assignment: Assignment | None) -> float:
+    """Return as long as plain Ray would wait if all work would end with that head, and otherwise 0."""
+    if config.ray_silence_limit is None or assignment is None:
+        return 0.0
+    if config.mode == "run":
+        ends_work = assignment.final and config.allocation >= config.requeue
+    else:
+        ends_work = bool(assignment.session) and not (config.store or assignment.idle)
+    return config.ray_silence_limit if ends_work else 0.0
+
+
 @dataclass
 class HeadWatch:
     """Decides, from probes of the head's agent and GCS, that the head is gone."""
@@ -31,6 +45,8 @@ class HeadWatch:
     timeout: float
     # Replacing a head without a store costs all running work, so a host that may return gets longer.
     patience: int
+    # The least seconds of silence, whatever the timeout.
+    at_least: float = 0.0
     silent: float = 0.0
     refused: float = 0.0
     frozen: float = 0.0
@@ -55,7 +71,7 @@ class HeadWatch:
     @property
     def verdict(self) -> str:
         """Why the head counts as gone; empty while it does not."""
-        if self.silent >= self.timeout * self.patience:
+        if self.silent >= max(self.timeout * self.patience, self.at_least):
             return "the head's host stopped answering"
         if self.refused >= self.timeout:
             return "the head's agent and GCS are gone"

@@ -43,10 +43,20 @@ class _Sum:
     tasks: int = 0
     bundles: int = 0
     detached: list[str] = field(default_factory=list)
+    restartable: int = 0
+    train_workers: int = 0
 
     def holding(self) -> Holding:
         named = tuple(sorted(self.detached)[:MOST_NAMED])
-        return Holding(round(self.gpus, 4), self.actors, self.tasks, self.bundles, named)
+        return Holding(
+            round(self.gpus, 4),
+            self.actors,
+            self.tasks,
+            self.bundles,
+            named,
+            restartable=self.restartable,
+            train_workers=self.train_workers,
+        )
 
 
 def assemble(tables: Tables, now: float) -> tuple[ObservedJob, ...]:
@@ -143,6 +153,8 @@ def _holds(tables: Tables, owners: dict[str, str]) -> dict[str, dict[str, Holdin
     alive |= {one.job for one in tables.actors if one.detached and not (one.helper or one.supervises)}
     # Serve's controller, and the proxy beside it, follow the head by themselves.
     heads = {one.node_id for one in tables.actors if one.detached and one.kind == names.SERVE_CONTROLLER}
+    # Ray starts no actor again whose owner has died.
+    parents = {one.owner for one in tables.actors if one.owner}
     for actor in tables.actors:
         follows = actor.node_id in heads and actor.kind in (names.SERVE_CONTROLLER, names.SERVE_PROXY)
         if actor.helper or follows or not actor.node_id:
@@ -154,6 +166,10 @@ def _holds(tables: Tables, owners: dict[str, str]) -> dict[str, dict[str, Holdin
             held = sums[owners[actor.job]][actor.node_id]
             held.gpus += actor.gpus
             held.actors += 1
+            if actor.restartable and actor.worker not in parents:
+                held.restartable += 1
+            elif actor.kind in (names.TRAIN_WORKER, names.DRAIN_WATCHER):
+                held.train_workers += 1
             held.detached += [actor.name or actor.kind] * actor.detached
     for group in tables.groups:
         for node_id, gpus in (

@@ -58,6 +58,8 @@ CLIENT_SERVER = "ray.util.client.server"
 JOB_FINISHED = "Job finishes"
 
 SERVE_CONTROLLER, SERVE_PROXY = "ServeController", "ProxyActor"
+# The class of each replica has a name that begins so.
+SERVE_REPLICA = "ServeReplica:"
 TRAIN_WORKER, DRAIN_WATCHER = "RayTrainWorker", "PreemptionWatcher"
 PYTHON_KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
 REGISTER_CHECKPOINT = (

@@ -64,6 +64,11 @@ class Actor(NamedTuple):
     helper: bool
     # The id of the submitted job that it runs, if it is a supervisor.
     supervises: str
+    # Ray, or Ray Serve, would start it again if its node died.
+    restartable: bool
+    # Ray's ids of its process, and of the one with which it dies. A detached actor has no owner.
+    worker: bytes
+    owner: bytes
 
 
 class Group(NamedTuple):
@@ -191,6 +196,12 @@ def _actor(row: Any) -> Actor:
         kind in names.HELPERS
         and row.function_descriptor.python_function_descriptor.module_name.startswith("ray."),
         row.name.removeprefix(names.SUPERVISOR_NAME) if row.name.startswith(names.SUPERVISOR_NAME) else "",
+        restartable=row.max_restarts < 0
+        or row.num_restarts < row.max_restarts
+        or kind == names.SERVE_PROXY
+        or kind.startswith(names.SERVE_REPLICA),
+        worker=address.worker_id,
+        owner=b"" if row.is_detached else row.owner_address.worker_id,
     )
 
 
