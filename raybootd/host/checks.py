@@ -98,16 +98,10 @@ def disk(check: str, folder: Path) -> Finding:
     )
 
 
-def exhausted(*folders: Path) -> str:
-    """What this host has too little of for Ray to run; empty if nothing."""
-    from raybootd.host.health.disk import trouble  # with asyncio, which a keeper is spared
-
+def too_few_processes() -> str:
+    """The finding, if the limit on processes is too low for Ray to run; else empty."""
     limit = limits.processes()
-    return (
-        str(processes())
-        if limit is not None and limit < TOO_FEW_PROCESSES
-        else next(filter(None, map(trouble, folders)), "")
-    )
+    return str(processes()) if limit is not None and limit < TOO_FEW_PROCESSES else ""
 
 
 def vllm_address(address: str) -> list[Finding]:

@@ -1,5 +1,6 @@
 """From the end of one of Ray's processes to a fault that says what happened. All but `starter_ended` read logs."""
 
+import contextlib
 import signal
 import time
 from pathlib import Path
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.ray_names import OPTIONAL, RAYLET, spoken
 from raybootd.core.units import BY_OOM_KILLER, show_exit, signal_name
-from raybootd.host import limits
+from raybootd.host import checks, limits
+from raybootd.host.health import disk
 from raybootd.rayctl import logs, worker_faults
 from raybootd.rayctl.handoff import Progress
 
@@ -17,8 +19,9 @@ STARTER = "ray start"
 
 
 class Faults:
-    def __init__(self, node: str, starter_log: Path, oom_kills: int) -> None:
-        """`oom_kills` is the kernel's count when this Ray started."""
+    def __init__(self, node: str, starter_log: Path, oom_kills: int, folders: tuple[Path, ...]) -> None:
+        """`oom_kills` is the kernel's count when this Ray started, and `folders` are where it writes."""
+        self._folders = folders
         self._node, self._starter_log, self._oom_kills = node, starter_log, oom_kills
 
     def _killed_for_memory(self) -> bool:
@@ -55,15 +58,27 @@ class Faults:
             return fault
         tail = logs.tail(log)
         if fault.process == STARTER and fault.code and tail and not progress.node_id:
-            fault = self.because(fault, logs.last_error(tail))
+            fault = replace(fault, text=f"{fault.text}: {logs.last_error(tail)}")
         return replace(fault, log=str(log), log_tail=tail)
 
-    @staticmethod
-    def because(fault: Fault, cause: str) -> Fault:
-        return replace(fault, text=f"{fault.text}: {cause}")
+    def explained(self, fault: Fault, progress: Progress) -> Fault:
+        """Add its log, and what this host has run out of. Ray's own words for that are a signal's name at best."""
+        with contextlib.suppress(OSError):
+            fault = self.with_log(fault, progress)
+        if shortage := checks.too_few_processes():
+            return replace(fault, text=f"{fault.text}: {shortage}")
+        return self._after_disk_trouble(fault)
+
+    def _after_disk_trouble(self, fault: Fault) -> Fault:
+        """A full disk is the first failure. Which of Ray's processes then dies of it, if any, is a matter of timing."""
+        for folder in () if fault.oom else self._folders:
+            with contextlib.suppress(OSError):
+                if trouble := disk.trouble(folder):
+                    return replace(fault, text=f"{trouble}, and {fault.text}", blame="cluster")
+        return fault
 
     def of_workers(self, progress: Progress, since: float) -> Fault | None:
-        """The first death of a worker since that wall time. It is the command's own fault, wherever it happened."""
+        """The first death of a worker since that wall time. On a sound disk it is the command's own fault."""
         if not progress.logs:
             return None
         found = []
@@ -85,4 +100,5 @@ class Faults:
             return None
         death, fault = min(found, key=lambda pair: pair[0].time)
         lag = max(0.0, time.time() - death.time)
-        return replace(fault, blame="command", lag=lag, log=str(death.log), log_tail=logs.tail(death.log))
+        fault = replace(fault, blame="command", lag=lag, log=str(death.log), log_tail=logs.tail(death.log))
+        return self._after_disk_trouble(fault)

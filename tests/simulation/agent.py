@@ -370,12 +370,12 @@ class Agent:
                 known = [job for job in self.world.jobs if job.session is gcs.known]
                 for job in known:
                     job.seen_by |= {self} if job.runs else set()
-                jobs = tuple(job.as_observed(gcs) for job in known)
+                jobs = tuple(job.as_observed(gcs, effect.depth) for job in known)
                 self.later(0.002, events.WorkRead(effect, jobs))
             else:
                 self.later(1.0, events.WorkRead(effect, error="UNAVAILABLE"))
 
-        self.world.after(1.2 * (effect.depth == "thorough"), self.run, read)
+        self.world.after(1.2 * (effect.depth in ("thorough", "traced")), self.run, read)
 
     def signal_job(self, effect):
         job = next(job for job in self.world.jobs if job.id == effect.job.id)

@@ -2,7 +2,7 @@
 
 from signal import SIGKILL
 
-from raybootd.core.protocol.jobs import Holding, ObservedJob
+from raybootd.core.protocol.jobs import Holding, ObservedJob, Trace
 
 
 class Job:
@@ -19,6 +19,8 @@ class Job:
         # The agents that have read it from GCS while it ran.
         self.seen_by = set()
         self.failure = None
+        # Raylets that have run a task too short for any look; and whether GCS still has all of its tasks.
+        self.used_briefly, self.traceable = [], True
         self.world.jobs.append(self)
         self.world.tell(driver.host.name, f"JOB {self.id} starts")
         self.world.after(seconds, self.end, "failed" if code else "succeeded", code)
@@ -68,7 +70,7 @@ class Job:
         elif self.world.shape.command_on_term != "ignore":
             self.world.after(0.3, self.end, "stopped")
 
-    def as_observed(self, gcs):
+    def as_observed(self, gcs, depth):
         """GCS learns of a driver that went with its host only when that host's node is marked dead."""
         runs = self.runs or (self.went_unheard and self.driver.node_id in gcs.table)
         living = [raylet for raylet in self.raylets if runs and raylet.node_id in gcs.table]
@@ -76,6 +78,8 @@ class Job:
         holding = Holding(
             actors=1, restartable=int(kind == "restartable"), train_workers=int(kind == "train")
         )
+        used = frozenset(raylet.node_id for raylet in self.raylets + self.used_briefly)
+        trace = Trace(used, True) if self.traceable else Trace(frozenset(), False)
         return ObservedJob(
             self.id,
             "running" if runs else self.state if self.submitted else "ended",
@@ -87,5 +91,6 @@ class Job:
             holds={raylet.node_id: holding for raylet in living},
             step_source="tasks",
             failure=self.failure,
+            trace=trace if depth == "traced" else None,
             stepped=self.stood_since or (self.world.now if self.runs else None),
         )

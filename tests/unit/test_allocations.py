@@ -171,8 +171,8 @@ def test_without_the_flag_nothing_ends_early_and_the_last_line_names_it(state, n
 def test_ray_train_hears_a_drain_and_its_driver_no_signal_until_it_has_saved(monkeypatch, saves):
     observed, saved = Job.as_observed, [1.0]
 
-    def as_trainer(job, gcs):
-        seen = observed(job, gcs)
+    def as_trainer(job, *look):
+        seen = observed(job, *look)
         holds = {node: Holding(actors=1, bundles=1) for node in seen.holds}
         return replace(seen, hears_drains=True, saved=saved[0], holds=holds)
 

@@ -305,13 +305,13 @@ def steps(monkeypatch):
     class Steps:
         seconds, count, last, lag, source = 2.0, 0, None, 0.0, "pattern"
 
-    def as_observed(job, gcs, plain=Job.as_observed):
+    def as_observed(job, *look, plain=Job.as_observed):
         world = job.world
         Steps.last = Steps.last or world.now
         while Steps.last + Steps.seconds <= (job.stood_since or world.now - Steps.lag):
             Steps.count, Steps.last = Steps.count + 1, Steps.last + Steps.seconds
         known = {"steps": Steps.count, "stepped": Steps.last, "known_until": world.now - Steps.lag}
-        return replace(plain(job, gcs), step_source=Steps.source, **known)
+        return replace(plain(job, *look), step_source=Steps.source, **known)
 
     monkeypatch.setattr(Job, "as_observed", as_observed)
     return Steps

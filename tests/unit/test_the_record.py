@@ -85,6 +85,52 @@ def test_a_node_that_a_job_has_used_only_between_two_looks_is_blamed(known_after
     assert exits(world)[0][1].startswith("node2: ")
 
 
+def just_started(**shape):
+    """A run whose job has begun, and that the head has not yet seen. It is going to fail by itself."""
+    world = World(
+        Shape(mode="run", voters=1, command_seconds=8, command_code=1, command_is_fragile=False, **shape)
+    )
+    world.boot()
+    while not world.jobs:
+        world.pass_time(0.001)
+    (job,) = world.jobs
+    job.raylets.clear()
+    job.stand_still()
+    assert not job.seen_by
+    return world, job, Faults(world)
+
+
+@pytest.mark.parametrize(
+    ("used", "traceable", "count"), [(False, True, 1), (True, True, 2), (False, False, 2)]
+)
+def test_a_fault_before_the_first_look_counts_only_where_the_job_may_have_run(used, traceable, count):
+    world, job, faults = just_started(retries=1)
+    job.traceable = traceable
+    job.used_briefly = [world.hosts[2 if used else 1].keeper.processes["ray"]]
+    faults.kill_raylet(world.hosts[2])
+    world.pass_time(40)
+    assert len(attempts(world)) == count
+
+
+def test_a_new_agent_on_the_head_does_not_link_the_job_to_a_node_that_it_never_used():
+    world, _, faults = just_started(retries=1)
+    world.pass_time(3)
+    faults.kill_raylet(world.hosts[2])
+    world.pass_time(1)
+    faults.kill_agent(world.hosts[0])
+    world.pass_time(40)
+    assert len(attempts(world)) == 1
+
+
+def test_a_failing_check_is_blamed_on_a_node_that_no_look_has_found_the_job_on():
+    world, job, faults = just_started()
+    world.pass_time(5)
+    job.used_briefly = [world.hosts[2].keeper.processes["ray"]]
+    faults.fail_check(world.hosts[2], 1000)
+    world.pass_time(20)
+    assert exits(world)[0][1].startswith("node2: ")
+
+
 @pytest.mark.parametrize("store", [False, True])
 @pytest.mark.parametrize(("fault", "rank"), [("stop", 0), ("reboot", 1), ("reboot", 2), ("kill_raylet", 1)])
 def test_what_a_fault_or_a_stop_ends_is_said(store, fault, rank):

@@ -14,7 +14,7 @@ import grpc
 import psutil
 import pytest
 
-from raybootd.core.protocol.jobs import Holding, ObservedJob
+from raybootd.core.protocol.jobs import Holding, ObservedJob, Trace
 from raybootd.rayctl import internals, warm
 from raybootd.rayctl.environment import STORE_SINCE, ray_version
 from raybootd.rayctl.rpc import RayError, Rpc
@@ -32,6 +32,7 @@ class Gcs(grpc.GenericRpcHandler):
     def __init__(self):
         self.jobs, self.actors, self.finished, self.kv = [], [], [], {}
         self.calls, self.broken, self.stored, self.dead = [], None, 0, []
+        self.all_events, self.failed = {}, []
 
     def service(self, details):
         name = details.method.rpartition("/")[2]
@@ -55,6 +56,8 @@ class Gcs(grpc.GenericRpcHandler):
         return {"results": [{"key": key, "value": self.kv[key]} for key in request.keys if key in self.kv]}
 
     def GetAllActorInfo(self, request):
+        if not request.filters.HasField("state"):
+            return {"actor_table_data": self.actors + self.dead}
         return {"actor_table_data": {2: self.actors, 4: self.dead}.get(request.filters.state, [])}
 
     def GetAllPlacementGroup(self, request):
@@ -62,6 +65,10 @@ class Gcs(grpc.GenericRpcHandler):
 
     def GetTaskEvents(self, request):
         filters = request.filters
+        if not filters.exclude_driver:
+            return self.all_events
+        if [one.state for one in filters.state_filters] == ["FAILED"]:
+            return {"events_by_task": self.failed}
         jobs, calls = (
             {one.job_id for one in filters.job_filters},
             {one.task_name for one in filters.task_name_filters},
@@ -241,6 +248,38 @@ async def test_an_actor_lost_with_its_node_just_before_the_end_is_a_failure(
     gcs.dead.append(gcs.actors.pop())
     (job,) = await gcs.reader.read("thorough")
     assert [failure.node_id for failure in [job.failure] if failure] == nodes
+
+
+@pytest.mark.parametrize(
+    ("reply", "complete"),
+    [({}, True), ({"num_truncated": 1}, False), ({"num_status_task_events_dropped": 1}, False)],
+)
+async def test_a_trace_has_the_nodes_of_past_tasks_and_dead_actors(gcs, reply, complete):
+    other = b"\x08" * 28
+    gcs.drive(ONE, is_dead=True)
+    gcs.act(ONE, "Mine")
+    gcs.dead.append(gcs.actors.pop())
+    gcs.all_events = {"events_by_task": [{}, {"state_updates": {"node_id": other}}], **reply}
+    (job,) = await gcs.reader.read("traced")
+    assert job.trace == Trace(frozenset({NODE.hex(), other.hex()}), complete)
+
+
+async def test_without_task_events_a_trace_is_incomplete(gcs):
+    gcs.drive(ONE)
+    assert [job.trace for job in await gcs.reader.read("traced")] == [Trace(frozenset(), False)]
+
+
+async def test_an_exception_in_a_constructor_has_the_actors_node(gcs):
+    ended, text = int(time.time()) - 2, "ValueError: no such model"
+    gcs.drive(ONE, is_dead=True, end_time=ended * 1000)
+    cause = {"creation_task_failure_context": {"formatted_exception_string": text}}
+    gcs.act(ONE, "Mine", death_cause=cause, end_time=(ended - 2) * 1000)
+    gcs.dead.append(gcs.actors.pop())
+    error = {"error_type": "ACTOR_DIED", "actor_died_error": cause}
+    call = {"error_info": error, "state_ts_ns": {tasks.FAILED: (ended - 1) * 10**9}}
+    gcs.failed = [{"job_id": ONE, "state_updates": call}]
+    (job,) = await gcs.reader.read("traced")
+    assert (job.last_failure.text, job.last_failure.node_id) == (text, NODE.hex())
 
 
 async def test_an_id_that_is_used_again_is_a_new_job(gcs):

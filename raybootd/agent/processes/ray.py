@@ -14,7 +14,7 @@ from raybootd.core.protocol import effects, events
 from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
-from raybootd.host import addresses, checks, limits, ports
+from raybootd.host import addresses, limits, ports
 from raybootd.rayctl import arguments, environment, handoff, tls_files
 from raybootd.rayctl.dashboard_calls import FOR_THE_DASHBOARD
 from raybootd.rayctl.faults import Faults
@@ -110,7 +110,8 @@ class Rays:
         context, name = self._context, effect.name
         for claim in effect.launch.port_claims:
             self._claims[name].hold(claim)
-        faults = Faults(context.snapshot.name, context.folders.logs / f"{name}.log", effect.launch.oom_kills)
+        log, disks = context.folders.logs / f"{name}.log", (context.folders.temp, context.folders.state)
+        faults = Faults(context.snapshot.name, log, effect.launch.oom_kills, disks)
         self._watches[name] = RayWatch(context, name, effect.launch, faults)
         context.start(self._watches[name].run(), ("watch", name))
         if (port := effect.launch.ports.get("--dashboard-port")) and arguments.has_dashboard(context.plan):
@@ -145,15 +146,9 @@ class Rays:
         context, watch = self._context, self._watches[effect.name]
 
         async def explain() -> Fault:
-            fault = effect.fault
             with contextlib.suppress(OSError):
-                fault = await context.disk.run(watch.faults.with_log, fault, watch.progress)
-                # Ray's own words for these are a signal's name at best.
-                if cause := await context.disk.run(
-                    checks.exhausted, context.folders.temp, context.folders.state
-                ):
-                    fault = watch.faults.because(fault, cause)
-            return fault
+                return await context.disk.run(watch.faults.explained, effect.fault, watch.progress)
+            return effect.fault
 
         fault = await context.features.run("diagnosis from Ray's logs", explain, lambda _: effect.fault)
         if effect.gcs is None:

@@ -25,7 +25,8 @@ Level = Literal["info", "warning", "error"]
 # `phase`: a step of bring-up has ended.
 EntryKind = Literal["note", "fault", "verdict", "whole", "outcome", "phase"]
 # `usual`: as cheaply as can be. `fresh`: every table, now. `thorough`: with the tasks that have only just begun.
-Depth = Literal["usual", "fresh", "thorough"]
+# `traced`: also with every node that each job has used so far. Each depth includes those before it.
+Depth = Literal["usual", "fresh", "thorough", "traced"]
 Endpoint = tuple[str, int]
 
 

@@ -37,6 +37,14 @@ class Failure(Struct, frozen=True, omit_defaults=True):
     time: float
 
 
+class Trace(Struct, frozen=True):
+    """The nodes on which a job has had a task or an actor since it began, by Ray's id."""
+
+    node_ids: frozenset[str]
+    # False if GCS has not kept or not given all of its tasks and actors.
+    complete: bool
+
+
 class ObservedJob(Struct, frozen=True, omit_defaults=True):
     """One driver with all that it has started, or a submitted job that has no driver yet."""
 
@@ -80,6 +88,8 @@ class ObservedJob(Struct, frozen=True, omit_defaults=True):
     saved: float | None = None
     # Why a submitted job has failed: the exception that ends its log, or else Ray's words.
     error: str = ""
+    # Only after a look of the depth `traced`.
+    trace: Trace | None = None
 
     @property
     def is_live(self) -> bool:
@@ -98,7 +108,7 @@ class Job(Struct, frozen=True):
     # Its last step, from the best source that it has had.
     moved_at: float | None = None
     source: StepSource | None = None
-    # From its start to the first look that showed it, it may have used any node.
+    # From its start to the first look that showed it, it may have used any node. A complete trace empties this.
     unseen: tuple[float, float] = (0.0, 0.0)
 
     @property

@@ -304,6 +304,7 @@ class WorkView(View, frozen=True, kw_only=True):
     # When the last look of each depth began.
     fresh_at: float = -1.0
     thorough_at: float = -1.0
+    traced_at: float = -1.0
     # By Ray's id, the nodes that jobs have used.
     names: dict[str, str] = {}
     # The last line of the command's own output that has matched --progress.

@@ -258,11 +258,11 @@ class Command:
         return status, lingers
 
     def _has_looked(self) -> bool:
-        """In a roll call: the record knows what the attempt held when it failed."""
+        """In a roll call: the record knows what the attempt held when it failed, and which nodes it has used."""
         turn = self._turn
         self._failed_at = self._failed_at or turn.now
-        turn.ask(asks.LookAtWork("thorough", self._failed_at))
-        return turn.seen.work.thorough_at >= self._failed_at
+        turn.ask(asks.LookAtWork("traced", self._failed_at))
+        return turn.seen.work.traced_at >= self._failed_at
 
     def _is_hopeless(self) -> bool:
         turn, seen, cluster = self._turn, self._turn.seen, self._turn.seen.cluster

@@ -3,6 +3,8 @@
 All of it comes from GCS, so it is whole again with the first look after a reload or a failover.
 """
 
+from typing import get_args
+
 from raybootd.core.protocol.asks import LookAtWork
 from raybootd.core.protocol.effects import Depth, ReadWork
 from raybootd.core.protocol.events import WorkRead
@@ -16,6 +18,11 @@ RETRY = 0.5
 # Looks fail while GCS restarts. After this long, what the record holds no longer counts as known.
 KNOWN_FOR = 10.0
 _SOURCES = (None, "tasks", "train", "pattern")
+_DEPTHS: tuple[Depth, ...] = get_args(Depth)
+
+
+def _includes(depth: Depth, other: Depth) -> bool:
+    return _DEPTHS.index(depth) >= _DEPTHS.index(other)
 
 
 class Record:
@@ -28,8 +35,8 @@ class Record:
         self._reading: ReadWork | None = None
         self._wanted: Depth | None = None
         self._read_at = 0.0
-        # When the last look that worked was begun: of any depth, at least `fresh`, and `thorough`.
-        self._looked = self._fresh = self._thorough = -1.0
+        # When the last look that worked was begun, of at least each depth.
+        self._looked = dict.fromkeys(_DEPTHS, -1.0)
         self._failing_since: float | None = None
         self._error = ""
         self._fed: float | None = None
@@ -41,9 +48,10 @@ class Record:
 
     def look(self, ask: LookAtWork) -> bool:
         """The view says when a look of that depth has been made that began no earlier than `since`."""
-        made, reading = self._thorough if ask.depth == "thorough" else self._fresh, self._reading
-        under_way = reading and reading.at >= ask.since and reading.depth in (ask.depth, "thorough")
-        if made >= ask.since or under_way or self._wanted in (ask.depth, "thorough"):
+        reading = self._reading
+        under_way = reading and reading.at >= ask.since and _includes(reading.depth, ask.depth)
+        is_next = self._wanted and _includes(self._wanted, ask.depth)
+        if self._looked[ask.depth] >= ask.since or under_way or is_next:
             return False
         self._wanted = ask.depth
         self.decide()
@@ -54,13 +62,18 @@ class Record:
         if session != self._session:
             if not turn.config.store:
                 self._jobs, self._names = {}, {}
-            self._session, self._reading, self._read_at, self._looked = session, None, 0.0, -1.0
-            self._failing_since = None
+            self._session, self._reading, self._read_at = session, None, 0.0
+            self._looked["usual"], self._failing_since = -1.0, None
             self._show()
+        # A node may join, be used and die between two looks.
+        self._names = self._names | self._living()
         hurried = self._wanted and self._failing_since is None
         if session and not self._reading and (hurried or turn.waited_until(self._read_at)):
             self._reading, self._wanted = ReadWork(session, self._wanted or "usual", turn.now), None
             turn.do(self._reading)
+
+    def _living(self) -> dict[str, str]:
+        return {node.node_id: name for name, node in self._turn.seen.cluster.in_ray.items()}
 
     def read(self, read: WorkRead) -> bool:
         """False if nothing has changed."""
@@ -72,7 +85,7 @@ class Record:
         if read.error:
             self._failing_since = self._failing_since or turn.now
         else:
-            living = {node.node_id: name for name, node in turn.seen.cluster.in_ray.items()}
+            living = self._living()
             self._names |= living
             self._jobs = {job.id: self._entry(job) for job in read.jobs}
             wanted = {name for job in self._jobs.values() for name in job.has_used}
@@ -80,9 +93,8 @@ class Record:
             self._names = {id: name for id, name in self._names.items() if name in wanted} | living
             if read.fed != self._fed:
                 self._fed, self._fed_at = read.fed, read.fed and self._by_own_clock(read.fed)
-            self._looked, self._failing_since = asked.at, None
-            self._fresh = self._fresh if asked.depth == "usual" else asked.at
-            self._thorough = asked.at if asked.depth == "thorough" else self._thorough
+            self._looked |= {depth: asked.at for depth in _DEPTHS if _includes(asked.depth, depth)}
+            self._failing_since = None
         self._show()
         return self._view != before or self._wanted is not None or asked.depth != "usual"
 
@@ -94,11 +106,16 @@ class Record:
         holds = {self._names[id]: holding for id, holding in seen.holds.items() if id in self._names}
         failed_on = [self._names.get(one.node_id) for one in (seen.failure, seen.last_failure) if one]
         has_used = before.has_used.union(holds, filter(None, (driver, *failed_on)))
+        unseen = before.unseen
+        if seen.trace:
+            has_used |= {self._names[id] for id in seen.trace.node_ids if id in self._names}
+            if seen.trace.complete and seen.trace.node_ids <= self._names.keys():
+                unseen = (0.0, 0.0)
         moved_at, source = before.moved_at, before.source
         has_stepped = seen.stepped != before.seen.stepped or moved_at is None
         if seen.stepped and has_stepped and _SOURCES.index(seen.step_source) >= _SOURCES.index(source):
             moved_at, source = self._by_own_clock(seen.stepped, since=moved_at), seen.step_source
-        return Job(seen, driver, holds, has_used, moved_at, source, before.unseen)
+        return Job(seen, driver, holds, has_used, moved_at, source, unseen)
 
     def _by_own_clock(self, wall: float, since: float | None = None) -> float:
         """Another host's clock has given that time. However wrong it is, the step lies between the last and now."""
@@ -109,10 +126,11 @@ class Record:
         failing = self._failing_since is not None and self._turn.now >= self._failing_since + KNOWN_FOR
         self._view = WorkView(
             jobs=tuple(self._jobs.values()),
-            known=self._session is not None and self._looked >= 0 and not failing,
+            known=self._session is not None and self._looked["usual"] >= 0 and not failing,
             error=self._error * failing,
-            fresh_at=self._fresh,
-            thorough_at=self._thorough,
+            fresh_at=self._looked["fresh"],
+            thorough_at=self._looked["thorough"],
+            traced_at=self._looked["traced"],
             names=self._names,
             output_moved_at=self._fed_at,
         )

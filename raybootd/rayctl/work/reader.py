@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from raybootd.core.protocol.effects import Depth
-from raybootd.core.protocol.jobs import Failure, ObservedJob
+from raybootd.core.protocol.jobs import Failure, ObservedJob, Trace
 from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import checkpoints, names, tables, tasks
 from raybootd.rayctl.work.connection import Connection
@@ -25,6 +25,8 @@ from raybootd.rayctl.work.steps import Steps
 REPORT_PERIOD = 1.0
 # A driver's last report may be lost as it exits. For this many seconds, the table of actors makes up for that.
 LAST_MOMENTS = 10.0
+# A traced look asks about the latest jobs, up to this many drivers.
+MOST_TRACED_DRIVERS = 20
 # The share of one core that each table may cost.
 SHARES = {
     "jobs": 0.002,
@@ -79,15 +81,25 @@ class WorkReader:
                 await self._output.start()
             if thorough:
                 self._due.clear()
-                if depth == "thorough" and (
-                    any(job.state == "running" for job in self._jobs) or not self._jobs
-                ):
+                if depth != "fresh" and (any(job.state == "running" for job in self._jobs) or not self._jobs):
                     await asyncio.sleep(REPORT_PERIOD * 1.2)
             await self._read_tables(thorough)
             self._count_lines()
             self._jobs = tuple(map(self._with_steps, self._jobs))
             self._steps = defaultdict(Steps, {job.id: self._steps[job.id] for job in self._jobs})
-            return self._jobs
+            return await self._with_traces() if depth == "traced" else self._jobs
+
+    async def _with_traces(self) -> tuple[ObservedJob, ...]:
+        """What a user has started with `exec` is no part of an attempt, and is not traced."""
+        traces, drivers = {}, 0
+        for job in reversed(self._jobs):
+            if job.by_exec or drivers + len(job.ray_ids) > MOST_TRACED_DRIVERS:
+                continue
+            drivers += len(job.ray_ids)
+            parts = [await ask(self._gcs, id) for id in job.ray_ids for ask in (tasks.trace, tables.trace)]
+            node_ids = frozenset(id for part in parts for id in part.node_ids)
+            traces[job.id] = Trace(node_ids, all(part.complete for part in parts))
+        return tuple(replace(job, trace=traces.get(job.id)) for job in self._jobs)
 
     async def _if_due(self, table: str, read: Callable[[], Awaitable[None]]) -> bool:
         if time.monotonic() < self._due.get(table, 0.0):
@@ -230,6 +242,9 @@ class WorkReader:
         if self._output and steps.source == "pattern":
             until = self._output.until
         failures = [failure for ray_id in job.ray_ids for failure in self._failures.get(ray_id, ())]
+        # The calls to an actor whose constructor has raised fail in the same words, and name no node.
+        raised_on = {one.text: one.node_id for one in failures if one.node_id and one.kind == "exception"}
+        failures = [replace(one, node_id=one.node_id or raised_on.get(one.text, "")) for one in failures]
         failures.sort(key=lambda failure: failure.time)
         return replace(
             job,

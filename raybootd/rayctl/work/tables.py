@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from raybootd.core.protocol.jobs import Failure, JobState
+from raybootd.core.protocol.jobs import Failure, JobState, Trace
 from raybootd.rayctl.rpc import RayError
 from raybootd.rayctl.work import errors, names, user
 from raybootd.rayctl.work.connection import Connection
@@ -171,13 +171,20 @@ async def actors(gcs: Connection) -> list[Actor]:
     return list(found.values())
 
 
+async def trace(gcs: Connection, job: str) -> Trace:
+    """Where that job's actors are, or have last been."""
+    rows = await _actor_rows(gcs, limit=MOST_DEAD, filters={"job_id": bytes.fromhex(job)})
+    node_ids = frozenset(row.address.node_id.hex() for row in rows if is_set(row.address.node_id))
+    return Trace(node_ids, complete=len(rows) < MOST_DEAD)
+
+
 async def lost_actors(gcs: Connection, job: str) -> list[Failure]:
-    """Those of that job that have died with their node."""
+    """Those of that job that have died with their node, or in their constructor."""
     filters = {"job_id": bytes.fromhex(job), "state": "DEAD"}
     return [
-        Failure(why[1], row.address.node_id.hex(), "node", row.end_time / 1000)
+        Failure(why[1], row.address.node_id.hex(), why[0], row.end_time / 1000)
         for row in await _actor_rows(gcs, limit=MOST_DEAD, filters=filters)
-        if (why := errors.of_actor(row.death_cause)) and why[0] == "node"
+        if (why := errors.of_actor(row.death_cause)) and why[0] in ("node", "exception")
     ]
 
 

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from raybootd.core.protocol.jobs import Failure
+from raybootd.core.protocol.jobs import Failure, Trace
 from raybootd.rayctl.work import errors, names
 from raybootd.rayctl.work.connection import Connection
 from raybootd.rayctl.work.tables import is_set, own_gpus
@@ -16,6 +16,7 @@ from raybootd.rayctl.work.tables import is_set, own_gpus
 SCAN_COST = 3e-6
 NEWEST = 100
 MOST_QUESTIONS = 8
+MOST_TRACED = 1000
 MOST_POLLED_NAMES = 200
 FINISHED, FAILED = 11, 12
 _NO_ACTOR = b"\xff" * 16
@@ -80,6 +81,15 @@ async def failures(gcs: Connection) -> dict[str, list[Failure]]:
         if not reply.num_truncated:
             break
     return {job: sorted(some, key=lambda failure: failure.time) for job, some in found.items()}
+
+
+async def trace(gcs: Connection, job: str) -> Trace:
+    """Where that job's tasks and calls have run. An actor's creation names no node."""
+    reply = await _ask(gcs, MOST_TRACED, job_filters=[{"job_id": bytes.fromhex(job)}], exclude_driver=False)
+    node_ids = (event.state_updates.node_id for event in reply.events_by_task)
+    # The driver has an event of its own. Without even that, this GCS does not get task events.
+    is_cut = reply.num_truncated or reply.num_status_task_events_dropped or not reply.events_by_task
+    return Trace(frozenset(id.hex() for id in node_ids if is_set(id)), complete=not is_cut)
 
 
 def _is_polling(task: Any) -> bool:
