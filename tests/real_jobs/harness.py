@@ -73,11 +73,11 @@ class Run:
         old = {(step["host"], step["pid"]) for step in steps[:since]}
         return [step for step in steps[since:] if (step["host"], step["pid"]) not in old]
 
-    def result(self, *processes):
-        """The job's result, once these processes have exited with 0."""
+    def finish(self, *processes):
+        """The output folder, once these processes have exited with 0."""
         assert [process.wait(PATIENCE) for process in processes] == [0] * len(processes)
         assert len({step["host"] for step in self.steps()}) >= self.job.hosts, "it left a host unused"
-        return self.job.result(self.output)
+        return self.output
 
 
 class PlainCluster:
@@ -98,7 +98,7 @@ class PlainCluster:
 
     def run(self, job):
         run = Run(self.net, job)
-        return run.result(run.start(self.net[0], env=self.env | {"RAY_ADDRESS": self.address}))
+        return run.finish(run.start(self.net[0], env=self.env | {"RAY_ADDRESS": self.address}))
 
 
 class StandingCluster:
@@ -112,11 +112,11 @@ class StandingCluster:
 
     def run(self, job):
         run = Run(self.net, job)
-        return run.result(run.start(self.net[0], RAYBOOTD, "exec", "--"))
+        return run.finish(run.start(self.net[0], RAYBOOTD, "exec", "--"))
 
 
 def run_through_faults(net, job, faults):
-    """The job's result under `raybootd run`, with a retry for each fault. The hosts beyond the job's are spares."""
+    """The job's output under `raybootd run`, with a retry for each fault. The hosts beyond the job's are spares."""
     run = Run(net, job)
     flags = ("--nodes", job.hosts, "--retries", len(faults), "--ray-args", NODE, *FLAGS)
     nodes = {host: run.start(host, RAYBOOTD, "run", *net.peers, *flags, "--") for host in net}
@@ -127,7 +127,7 @@ def run_through_faults(net, job, faults):
         FAULTS[fault](head, worker)
         marks.append(len(run.steps()))
         nodes = {host: node for host, node in nodes.items() if _is_on(host)}
-    result = run.result(*nodes.values())
+    output = run.finish(*nodes.values())
     # For `pytest -rP`.
     print(
         *(
@@ -144,7 +144,7 @@ def run_through_faults(net, job, faults):
             first_steps.setdefault((step["host"], step["pid"]), step["step"])
         assert first_steps, f"no new process worked after {fault}, so that cost the job nothing"
         assert not job.resumes or max(first_steps.values()) > 1, f"it started over after {fault}"
-    return result
+    return output
 
 
 def _is_on(host):

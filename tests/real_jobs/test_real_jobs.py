@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import shutil
 
 import pytest
 
@@ -39,11 +40,10 @@ def shared_cluster():
 
 
 def fingerprint(job):
-    """A digest of all that a job's result under plain Ray depends on."""
+    """A digest of all that a job's output under plain Ray depends on."""
     packages = sorted((package.name, package.version) for package in importlib.metadata.distributions())
-    digest = hashlib.sha256(repr((packages, harness.MODEL)).encode())
-    sources = [harness.HERE / name for name in ("harness.py", "jobs.py", "tiny_gpt2.py")]
-    for file in sources + sorted((harness.PROGRAMS / job.name).rglob("*")):
+    digest = hashlib.sha256(repr((packages, job.command, job.hosts, harness.NODE, harness.MODEL)).encode())
+    for file in [harness.HERE / "tiny_gpt2.py", *sorted((harness.PROGRAMS / job.name).rglob("*"))]:
         if file.is_file():
             digest.update(file.read_bytes())
     return digest.hexdigest()
@@ -51,14 +51,15 @@ def fingerprint(job):
 
 @pytest.fixture
 def baseline(job, cache, shared_cluster):
-    """The job's result under plain Ray. It stays in pytest's cache until the job or a package changes."""
+    """The job's result under plain Ray. Its output stays in pytest's cache until the job or a package changes."""
     for module in ("torch", *job.needs):
         need_module(module)
-    key = f"real_jobs/{job.name}-{fingerprint(job)}"
-    if (result := cache.get(key, None)) is None:
-        result = shared_cluster(harness.PlainCluster, job.hosts).run(job)
-        cache.set(key, result)
-    return result
+    kept = cache.mkdir(f"real-job-{job.name}") / fingerprint(job)
+    if not kept.exists():
+        output = shared_cluster(harness.PlainCluster, job.hosts).run(job)
+        shutil.rmtree(kept.parent)
+        shutil.copytree(output, kept.with_name("partial")).rename(kept)
+    return job.result(kept)
 
 
 def test_the_libraries_are_pinned_to_agree_with_the_projects_own_and_without_torch():
@@ -77,11 +78,12 @@ def test_the_libraries_are_pinned_to_agree_with_the_projects_own_and_without_tor
 class TestUnbroken:
     @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
     def test_same_result(self, job, baseline, shared_cluster):
-        assert shared_cluster(harness.StandingCluster, job.hosts).run(job) == baseline
+        output = shared_cluster(harness.StandingCluster, job.hosts).run(job)
+        assert job.result(output) == baseline
 
 
 class TestThroughFaults:
     @pytest.mark.parametrize(("job", "faults"), list(fault_cases()))
     def test_same_result(self, job, faults, baseline, hosts):
-        result = harness.run_through_faults(hosts(job.hosts + 1), job, faults)
-        assert job.after_fault(result) == job.after_fault(baseline)
+        output = harness.run_through_faults(hosts(job.hosts + 1), job, faults)
+        assert job.after_fault(job.result(output)) == job.after_fault(baseline)

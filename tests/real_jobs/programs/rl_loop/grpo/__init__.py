@@ -1,0 +1,1 @@
+"""Policy-gradient training of a tiny language model, with trainer and engine actors."""
