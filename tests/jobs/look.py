@@ -29,7 +29,7 @@ async def main(verb, *arguments):
         if verb == "signal" and job.id == arguments[0]:
             assert control.signal_job(job, int(arguments[1]))
         elif verb == "end" and job.id == arguments[0]:
-            await control.end_job(gcs, job)
+            await control.end_jobs(gcs, [job])
     reader.close()
     assert "ray" not in sys.modules
 

@@ -55,6 +55,14 @@ class Gcs(grpc.GenericRpcHandler):
     def InternalKVMultiGet(self, request):
         return {"results": [{"key": key, "value": self.kv[key]} for key in request.keys if key in self.kv]}
 
+    def InternalKVPut(self, request):
+        self.kv[request.key] = request.value
+        return {}
+
+    def KillActorViaGcs(self, request):
+        self.actors[:] = [actor for actor in self.actors if actor["actor_id"] != request.actor_id]
+        return {}
+
     def GetAllActorInfo(self, request):
         if not request.filters.HasField("state"):
             return {"actor_table_data": self.actors + self.dead}
@@ -129,6 +137,38 @@ async def gcs(monkeypatch):
     yield gcs
     gcs.reader.close()
     await server.stop(None)
+
+
+@pytest.mark.parametrize("calls_before", range(9))
+@pytest.mark.parametrize(("status", "code"), [("SUCCEEDED", 0), ("FAILED", 3)])
+async def test_a_job_that_ends_as_it_is_stopped_keeps_its_outcome(
+    gcs, monkeypatch, status, code, calls_before
+):
+    """Its supervisor writes the outcome just before one of our calls, for as long as it lives, as Ray's does."""
+    monkeypatch.setattr(control, "KILL_DELAY", 0.0)
+    gcs.submit("one", "RUNNING")
+    gcs.act(ONE, "JobSupervisor", name=names.SUPERVISOR_NAME + "one", is_detached=True)
+    (key,), outcome, plain = gcs.kv, ["STOPPED"], gcs.service
+
+    def service(details):
+        if len(gcs.calls) == calls_before and gcs.actors and b"RUNNING" in gcs.kv[key]:
+            gcs.submit("one", status, driver_exit_code=code)
+            outcome.append(status)
+        return plain(details)
+
+    gcs.service = service
+    await control.end_jobs(gcs.rpc, [ObservedJob("one", "running", "train", submitted=True)])
+    assert json.loads(gcs.kv[key])["status"] == outcome[-1]
+    assert not gcs.actors
+
+
+@pytest.mark.parametrize("failure", [{}, {"driver_exit_code": -9}])
+async def test_a_failure_that_comes_of_stopping_a_job_reads_as_stopped(gcs, failure):
+    gcs.submit("one", "RUNNING")
+    gcs.act(ONE, "JobSupervisor", name=names.SUPERVISOR_NAME + "one", is_detached=True)
+    gcs.KillActorViaGcs = lambda request: gcs.actors.clear() or gcs.submit("one", "FAILED", **failure) or {}
+    await control.end_jobs(gcs.rpc, [ObservedJob("one", "running", "train", submitted=True)])
+    assert [job.state for job in await gcs.reader.read()] == ["stopped"]
 
 
 async def test_a_jobs_record_in_an_unknown_format_is_not_no_job(gcs):

@@ -30,6 +30,8 @@ class Work:
         self._context = context
         self._reader: tuple[tuple[Session, str], WorkReader] | None = None
         self._output_read: int | None = None
+        # Halfway through being ended, a job would read as one that has lost its supervisor.
+        self._ending = asyncio.Lock()
         self.handlers: Handlers = {
             ReadWork: lambda effect: context.start_optional(
                 "reading of jobs", lambda: self._read(effect), "work", lambda why: WorkRead(effect, error=why)
@@ -58,7 +60,8 @@ class Work:
             with contextlib.suppress(OSError):
                 reader.feed(await context.disk.run(self._new_output, context.folders.logs / f"{COMMAND}.log"))
         try:
-            jobs = await reader.read(effect.depth)
+            async with self._ending:
+                jobs = await reader.read(effect.depth)
         except RayError as error:
             return WorkRead(effect, error=str(error))
         return WorkRead(effect, jobs, fed=reader.fed.last)
@@ -100,8 +103,8 @@ class Work:
             from raybootd.rayctl.work import control
 
             try:
-                for job in effect.jobs:
-                    await control.end_job(self._context.gcs(effect.session), job)
+                async with self._ending:
+                    await control.end_jobs(self._context.gcs(effect.session), effect.jobs)
             except RayError as error:
                 return str(error)
             return ""

@@ -1,11 +1,14 @@
 """Signalling and ending jobs, with no need of the dashboard."""
 
+import asyncio
 import contextlib
 import json
 import os
 import signal
 import time
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from raybootd.core.protocol.jobs import ObservedJob
 from raybootd.keeper import tree
@@ -13,6 +16,8 @@ from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import names, tables
 from raybootd.rayctl.work.connection import Connection
 
+# GCS answers a kill before the process has died, and tells nobody when it has.
+KILL_DELAY = 0.25
 _SHELLS = (b"sh", b"dash", b"bash")
 
 
@@ -61,23 +66,24 @@ def _is_deaf_shell(process: tree.Process, number: int) -> bool:
     return False
 
 
-async def end_job(gcs: Rpc, job: ObservedJob) -> None:
-    """Stop a submitted job that has not ended, and remove the job's actors and placement groups, detached ones too.
+async def end_jobs(gcs: Rpc, jobs: Sequence[ObservedJob]) -> None:
+    """Stop the submitted jobs that have not ended, and remove the jobs' actors and placement groups, detached ones too.
 
     A running command is killed within a second, as its supervisor dies. Raises RayError, and may be called again.
     """
+    submitted = {job.id for job in jobs if job.submitted}
+    ray_ids = {ray_id for job in jobs for ray_id in job.ray_ids}
     with contextlib.closing(Connection(gcs)) as connection:
-        if job.submitted:
-            await _mark_stopped(connection, job.id)
+        await _stop_submissions(connection, submitted)
         for actor in await tables.actors(connection):
             if (
-                actor.supervises == job.id
+                actor.supervises in submitted
                 if actor.supervises
-                else actor.job in job.ray_ids and not actor.helper
+                else actor.job in ray_ids and not actor.helper
             ):
                 await _kill(connection, actor)
         for group in await tables.groups(connection):
-            if group.job in job.ray_ids:
+            if group.job in ray_ids:
                 await connection.call(names.REMOVE_GROUP, placement_group_id=group.id)
 
 
@@ -96,20 +102,39 @@ async def _kill(gcs: Connection, actor: tables.Actor) -> None:
     await gcs.call(names.KILL_ACTOR, actor_id=actor.id, force_kill=True, no_restart=True)
 
 
-async def _mark_stopped(gcs: Connection, id: str) -> None:
-    """Ray's own `stop` asks the supervisor, and so does nothing for a job that waits for one."""
-    for key, value in (await gcs.values(names.JOBS_NAMESPACE, [names.JOB_KEY + id])).items():
-        info = json.loads(value)
-        if info["status"] in ("PENDING", "RUNNING"):
-            info |= {
-                "status": "STOPPED",
-                "message": "Stopped by raybootd.",
-                "end_time": int(time.time() * 1000),
-            }
-            await gcs.call(
-                names.KV_PUT,
-                namespace=names.JOBS_NAMESPACE,
-                key=key.encode(),
-                value=json.dumps(info).encode(),
-                overwrite=True,
-            )
+async def _stop_submissions(gcs: Connection, ids: Collection[str]) -> None:
+    """Record these jobs as STOPPED, unless they have an outcome of their own.
+
+    GCS has no compare-and-set, so the supervisor, which writes that outcome, is killed before the record is read
+    and changed. Ray's own `stop` asks the supervisor, and so does nothing for a job that waits for one.
+    """
+    live = {id for id, one in (await tables.submissions(gcs, list(ids))).items() if not one.over}
+    if not live:
+        return
+    if supervisors := [actor for actor in await tables.actors(gcs) if actor.supervises in live]:
+        for actor in supervisors:
+            await _kill(gcs, actor)
+        await asyncio.sleep(KILL_DELAY)
+    for id in live:
+        for key, value in (await gcs.values(names.JOBS_NAMESPACE, [names.JOB_KEY + id])).items():
+            if not _has_own_outcome(info := json.loads(value)):
+                await gcs.call(
+                    names.KV_PUT,
+                    namespace=names.JOBS_NAMESPACE,
+                    key=key.encode(),
+                    value=json.dumps(_as_stopped(info)).encode(),
+                    overwrite=True,
+                )
+
+
+def _has_own_outcome(info: dict[str, Any]) -> bool:
+    """A failure without an exit code is the supervisor's death, and one by SIGKILL is `signal_job`'s doing."""
+    if info["status"] == "FAILED":
+        return info.get("driver_exit_code") not in (None, -signal.SIGKILL, 128 + signal.SIGKILL)
+    return info["status"] not in ("PENDING", "RUNNING")
+
+
+def _as_stopped(info: dict[str, Any]) -> dict[str, Any]:
+    cleared = dict.fromkeys(info.keys() & {"error_type", "driver_exit_code"})
+    stopped = {"status": "STOPPED", "message": "Stopped by raybootd.", "end_time": int(time.time() * 1000)}
+    return info | cleared | stopped
