@@ -132,10 +132,10 @@ def test_the_jobs_command_runs_again_after_an_eviction_even_of_the_head(net):
     assert "attempt 1 on" in "".join(started.out for started in pods)
 
 
-def test_the_rdma_patch_lets_uid_10001_and_its_children_lock_memory(net):
+def test_under_the_rdma_patch_uid_10001_locks_memory_and_the_hook_ends_the_pod(net):
     node = container_of("rdma/patch.yaml")
-    lock = "import ctypes, os; size = 1 << 24; held = ctypes.create_string_buffer(size);"
-    lock += "print(os.getuid(), ctypes.CDLL(None).mlock(held, size))"
+    lock = "import ctypes, os, time; size = 1 << 24; held = ctypes.create_string_buffer(size);"
+    lock += "print(os.getuid(), ctypes.CDLL(None).mlock(held, size), flush=True); time.sleep(600)"
     added = [f"--cap-add={name}" for name in node["securityContext"]["capabilities"]["add"]]
     strict = (
         "--user=0",
@@ -146,10 +146,11 @@ def test_the_rdma_patch_lets_uid_10001_and_its_children_lock_memory(net):
         "--ulimit=nproc=4096:4096",
     )
     line = (f"--entrypoint={json.dumps(node['command'])}", "localhost/raybootd", "run", *SMALL, *NO_DASHBOARD)
-    assert (
-        net.login.run("podman-on", 0, *strict, *added, *line, "--", "python", "-c", lock).stdout
-        == "10001 0\n"
-    )
+    pod = net.login.start("podman-on", 0, "--name=rdma", *strict, *added, *line, "--", "python", "-c", lock)
+    assert until(lambda: pod.out or not pod.running) == "10001 0\n"
+    hook = container_of("job.yaml")["lifecycle"]["preStop"]["exec"]["command"]
+    net.login.run("podman", "exec", "rdma", *hook, check=False)
+    assert pod.wait(20) == 137
 
 
 def test_a_spare_passes_the_stateful_sets_readiness_probe(hosts):

@@ -19,4 +19,5 @@ spec:
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
-            capabilities: { drop: [ALL], add: [IPC_LOCK, SETUID, SETGID] }
+            # The Job's preStop hook runs as root, and needs KILL to end a process of uid 10001.
+            capabilities: { drop: [ALL], add: [IPC_LOCK, SETUID, SETGID, KILL] }
