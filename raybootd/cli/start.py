@@ -22,7 +22,7 @@ from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders, gpus, limits
 from raybootd.keeper import init
 from raybootd.keeper.keeper import Keeper
-from raybootd.launchers import make_plan, slurm
+from raybootd.launchers import dropped, make_plan, slurm
 from raybootd.rayctl import arguments, environment, tls_files
 from raybootd.rayctl.store import STANDING, Store, voters_of
 
@@ -41,6 +41,7 @@ def serve(args: Arguments) -> int:
 
 def _start(mode: Mode, args: Arguments) -> int:
     plan, _ = make_plan(mode, args.flags, os.environ, tuple(args.command))
+    dropped.refuse_to_run_alone(plan, os.environ)
     check(plan)
     limits.raise_open_files()
     limits.raise_locked_memory()

@@ -12,7 +12,7 @@ from raybootd.config.load import Flags
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import gpus
 from raybootd.jobs import own_loop
-from raybootd.launchers import make_plan
+from raybootd.launchers import dropped, make_plan
 
 
 class Wish(NamedTuple):
@@ -74,6 +74,8 @@ def here(wish: Wish, flags: Flags) -> Placement:
     plan = make_plan("run", {"config": os.environ.get("RAYBOOTD_CONFIG") or os.devnull, **flags}, os.environ)[
         0
     ]
+    if wish.node_count != 1:
+        dropped.refuse_to_run_alone(plan, os.environ)
     launched = not (plan.alone or plan.settings.local)
     nodes = plan.size if launched or plan.settings.local else wish.node_count or 1
     if wish.node_count not in (None, nodes):
@@ -92,7 +94,9 @@ def here(wish: Wish, flags: Flags) -> Placement:
         else {}
     )
     return Placement(
-        {} if plan.launch.name and nodes == 1 else {"local": str(nodes)}, chosen, plan.launch.local_rank != 0
+        {"nodes": "1"} if plan.launch.name and nodes == 1 else {"local": str(nodes)},
+        chosen,
+        plan.launch.local_rank != 0,
     )
 
 

@@ -43,7 +43,10 @@ def detect(settings: Settings, environ: Mapping[str, str]) -> Launch:
                 launch, name=name, **(slurm_share(variables) if "SLURM_JOB_ID" in variables else {})
             )
             if launch.kill_wait is None and "SLURM_JOB_ID" in variables:
-                launch = replace(launch, kill_wait=slurm.kill_wait(environ))
+                # Where the config is hidden, as in a container, only a --grace of the user's says that it is longer.
+                assumed = slurm.USUAL_KILL_WAIT if settings.grace == Settings().grace else None
+                configured = slurm.kill_wait(environ)
+                launch = replace(launch, kill_wait=assumed if configured is None else configured)
             if launch.count == 1 and settings.peers:
                 # One task, such as a shell on one node: it says nothing of the peers that were given.
                 return replace(launch, rank=None, count=None, hosts=(), job="")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from raybootd.core.hostlist import expand
+from raybootd.errors import UsageError
 from tests.conftest import need, need_cgroup_v1, need_module, open_net
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, ROOT, until
 
@@ -55,6 +56,19 @@ def test_srun_with_nothing_else_to_say_gives_ray_the_allocation(slurm):
     assert resources["memory"] + resources["object_store_memory"] == pytest.approx(3000 * 2**20, rel=0.01)
     assert ("SLURM_PROCID" in env, "SLURM_NTASKS" in env, "SLURM_JOB_ID" in env) == (False, False, True)
     assert seen["env"]["SLURM_JOB_NUM_NODES"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [
+        ("env -i", "a task of the Slurm step"),
+        ("unshare --pid --fork --mount-proc env -i", "cgroup of a Slurm step"),
+    ],
+)
+def test_nodes_whose_variables_a_wrapper_has_dropped_do_not_each_run_the_command(slurm, wrapper, words):
+    line = (*wrapper.split(), f"HOME={slurm.env['HOME']}", RAYBOOTD, "run", "--", "/bin/echo", "ran")
+    run = slurm.login.run("srun", "-N2", "--kill-on-bad-exit=0", *line, check=False)
+    assert (run.returncode, run.stdout, run.stderr.count(words)) == (UsageError.code, "", 2)
 
 
 def test_ray_train_runs_encrypted_with_no_flag_where_only_slurm_knows_the_nodes_addresses(slurm):

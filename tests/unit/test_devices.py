@@ -95,8 +95,14 @@ def test_the_object_store_follows_rays_rules(monkeypatch, variables, free, gigab
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("", 30), ("killwait = 120\n", 120), ("Include more.conf\n", None)]
+    ("text", "grace", "seconds"),
+    [
+        ("", "", 30),
+        ("killwait = 120\n", "", 120),
+        ("Include more.conf\n", "", 30),
+        ("Include more.conf\n", "RAYBOOTD_GRACE=2m", None),
+    ],
 )
-def test_slurms_kill_wait_is_read_from_its_config(tmp_path, text, seconds):
+def test_slurms_kill_wait_is_read_from_its_config_or_else_assumed(tmp_path, text, grace, seconds):
     (tmp_path / "conf").write_text(f"ClusterName=a\n#KillWait=1\n{text}")
-    assert plan_for(f"{STEP} SLURM_CONF={tmp_path}/conf").launch.kill_wait == seconds
+    assert plan_for(f"{STEP} SLURM_CONF={tmp_path}/conf {grace}").launch.kill_wait == seconds

@@ -2,11 +2,13 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 
 from raybootd.errors import UsageError
-from raybootd.launchers import make_plan, table
+from raybootd.launchers import dropped, make_plan, table
 
 SRUN = "SLURM_JOB_ID=7 SLURM_STEP_ID=2 SLURM_NODEID=1 SLURM_LOCALID=0 SLURM_JOB_NUM_NODES=4 SLURM_JOB_NODELIST=g[1-4] SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=g[3-4]"  # noqa: E501
 BATCH = "SLURM_JOB_ID=7 SLURM_NODEID=0 SLURM_JOB_NUM_NODES=4 SLURM_JOB_NODELIST=g[1-4]"
@@ -24,9 +26,12 @@ BATCH_JOB = "AWS_BATCH_JOB_NUM_NODES=3 AWS_BATCH_JOB_MAIN_NODE_INDEX=1 AWS_BATCH
 SHARED = {"rendezvous_dir": "/shared"}
 
 
+def environ(variables):
+    return dict(pair.replace("+", " ").split("=", 1) for pair in variables.split())
+
+
 def plan(variables, **flags):
-    environ = dict(pair.replace("+", " ").split("=", 1) for pair in variables.split())
-    return make_plan("run", {"config": "/dev/null", **flags}, environ)[0]
+    return make_plan("run", {"config": "/dev/null", **flags}, environ(variables))[0]
 
 
 @pytest.fixture(autouse=True)
@@ -211,3 +216,92 @@ def test_a_host_of_a_tpu_slice_runs_alone_only_when_told_to(monkeypatch):
 
 def test_peers_beat_the_variables_that_azure_would_set():
     assert plan("NODE_RANK=1 MASTER_ADDR=m", peers="a,b").minimum == 2
+
+
+@pytest.fixture
+def start_alone(tmp_path, monkeypatch):
+    """Starts a node with these variables, on a host with these files and below these ancestors."""
+
+    def start(variables="", files=None, ancestors=(), **flags):
+        for name, text in (files or {}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        found = [dropped.Ancestor(title.split(":")[0], title, environ(theirs)) for title, theirs in ancestors]
+        monkeypatch.setattr(dropped, "ancestors", lambda: found)
+        dropped.refuse_to_run_alone(plan(variables, **flags), environ(variables), tmp_path)
+
+    return start
+
+
+def cgroup(path):
+    return {"proc/self/cgroup": f"0::{path}\n"}
+
+
+def sockets(path):
+    return {"proc/net/unix": f"0000: 00000002 00000000 00010000 0001 01 4711 {path}\n"}
+
+
+PODMAN, APPTAINER = {"run/.containerenv": ""}, "APPTAINER_CONTAINER=/images/train.sif"
+ONE_NODE = f"{SRUN} SLURM_STEP_NUM_NODES=1 SLURM_STEP_NODELIST=g3 SLURM_NODEID=0"
+SLURM_SCOPE = "/system.slice/slurmstepd.scope/job_7"
+
+
+@pytest.mark.parametrize(
+    ("host", "words"),
+    [
+        ({"variables": "SLURM_JOB_ID=7 SLURM_PROCID=0"}, "SLURM_PROCID is set"),
+        ({"variables": "SLURM_NNODES=2"}, "SLURM_NNODES is set"),
+        ({"variables": "PMIX_RANK=1"}, "PMIX_RANK is set"),
+        ({"variables": "FLUX_TASK_RANK=0 FLUX_JOB_NNODES=4"}, "FLUX_TASK_RANK is set"),
+        ({"variables": "RANK=0 WORLD_SIZE=2"}, "RANK is set"),
+        ({"ancestors": [("sudo", ""), ("slurmstepd: [7.0]", "")]}, "a task of the Slurm step 7.0"),
+        ({"ancestors": [("bash", SRUN)]}, "bash has the variables of Slurm"),
+        ({"ancestors": [("bash", MPI)]}, "bash has the variables of Open MPI"),
+        ({"ancestors": [("orted", ""), ("slurmstepd: [7.batch]", "")]}, "orted has started"),
+        ({"files": cgroup(f"{SLURM_SCOPE}/step_0/user/task_0")}, "cgroup of a Slurm step"),
+        ({"files": cgroup("/slurm/uid_1000/job_7/step_12")}, "cgroup of a Slurm step"),
+        ({"files": cgroup("/pbs_jobs.service/jobid/12.srv")}, "cgroup of a batch job"),
+        ({"files": PODMAN, "variables": "SLURM_JOB_ID=7"}, "container was given SLURM_JOB_ID"),
+        ({"files": PODMAN | sockets("/var/spool/slurmd/g3_7.0")}, "a host that runs a Slurm step"),
+        ({"variables": APPTAINER}, "Apptainer has cleared"),
+        ({"variables": APPTAINER, "files": cgroup(f"{SLURM_SCOPE}/step_extern")}, "Apptainer has cleared"),
+    ],
+)
+def test_a_node_whose_launchers_variables_were_dropped_runs_alone_only_when_told_to(start_alone, host, words):
+    for flags in ({}, {"nodes": "1:4"}):
+        with pytest.raises(UsageError, match=f"{words}.*--peers, or --nodes 1"):
+            start_alone(**host, **flags)
+    for flags in ({"nodes": "1"}, {"local": "2"}, {"peers": "a,b"}):
+        start_alone(**host, **flags)
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        {"ancestors": [("bash", "HOME=/home/ann"), ("sshd", ""), ("systemd", "")]},
+        {"variables": "SLURM_CONF=/etc/slurm.conf OMPI_MCA_btl=tcp RANK=0"},
+        {"files": PODMAN | cgroup("/")},
+        {"files": PODMAN | sockets("/var/spool/slurmd/g3_7.4294967291")},
+        {"variables": f"{APPTAINER} LOGNAME=ann SHELL=/bin/bash"},
+        {"variables": APPTAINER, "files": cgroup(f"{SLURM_SCOPE}/step_batch/user/task_0")},
+        {"files": cgroup(f"{SLURM_SCOPE}/step_extern"), "variables": "SLURM_JOB_ID=7"},
+        {"files": sockets("/var/spool/slurmd/g3_7.0")},
+        {"variables": ONE_NODE, "ancestors": [("slurmstepd: [7.2]", "")]},
+        {"ancestors": [("bash", ONE_NODE), ("slurmstepd: [7.2]", "")]},
+        {"ancestors": [("python", "RAYBOOTD_OWNER=command:/x"), ("slurmstepd: [7.2]", "")]},
+    ],
+)
+def test_a_node_that_is_alone_needs_no_flag(start_alone, host):
+    start_alone(**host)
+
+
+def test_a_real_shell_that_clears_sruns_variables_is_refused():
+    line = [
+        "sh",
+        "-c",
+        'env -i "$0" -m raybootd run --config /dev/null -- /nonexistent; exit',
+        sys.executable,
+    ]
+    ran = subprocess.run(line, env=environ(SRUN), capture_output=True, text=True)
+    assert ran.returncode == UsageError.code
+    assert ran.stderr.startswith("raybootd: its ancestor sh has the variables of Slurm")
