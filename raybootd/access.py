@@ -64,8 +64,11 @@ class Cluster(NamedTuple):
 
     def variables(self, for_pid: int = 0) -> dict[str, str]:
         """The cluster's address and token, for Ray. They hold while that process lives, or else this one."""
-        answer = self.ask("env", Answer)
+        from raybootd.host import proxies
+
+        answer = self.ask("env", Answer, has_proxy=proxies.has_proxy(os.environ))
         env, keys = dict(answer.env), self.keys_in_force(answer)
+        env |= proxies.variables(os.environ, answer.direct) if answer.direct else {}
         if env.pop("RAYBOOTD_TLS", None):
             env |= self._from_outside(keys, "RAY_USE_TLS" in env, for_pid or os.getpid())
         return env | ({"RAY_AUTH_TOKEN": keys.ray_token} if keys.ray_token else {})

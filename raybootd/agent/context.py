@@ -56,6 +56,8 @@ class Context:
         self.keyring = Keyring()
         # Ray's variables for TLS; empty without it.
         self.ray_tls: dict[str, str] = {}
+        # What is added to no_proxy; empty until a proxy makes that necessary.
+        self.direct_hosts: list[str] = []
         # For the node's own folders. If that disk hangs, only the calls that need it do.
         self.disk = Lane()
         self.features = Features(journal.write)

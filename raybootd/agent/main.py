@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from raybootd.agent import config, identity, memory, saved
+from raybootd.agent import config, identity, memory, proxies, saved
 from raybootd.agent.api.routes import Routes
 from raybootd.agent.checks import libraries
 from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
@@ -34,6 +34,7 @@ from raybootd.core.protocol.events import Connected
 from raybootd.core.protocol.identity import Identity
 from raybootd.errors import UNAVAILABLE, RaybootdError
 from raybootd.host import folders, gpus
+from raybootd.host.proxies import has_proxy
 from raybootd.net import relay
 from raybootd.rayctl import environment
 from raybootd.rayctl.subject import topology
@@ -75,7 +76,7 @@ async def _start(keeper: KeeperLink) -> None:
                 inherited.plan,
                 Say(f"reloaded the code, but kept the running settings: {error}", "warning"),
             )
-    temp = Path(inherited.temp or folders.temp_folder(keeper.folder, os.environ))
+    temp = Path(inherited.temp or folders.claim_temp_folder(keeper.folder, os.environ, plan.local_nodes > 1))
     places = folders.NodeFolders(keeper.folder, keeper.folder / "logs" / inherited.life.incarnation, temp)
     listeners = identity.Listeners(plan, rank, inherited.port, inherited.relay_ports, inherited.early_port)
     keeper.remember(
@@ -143,6 +144,8 @@ async def _start(keeper: KeeperLink) -> None:
     async def connect() -> None:
         await keys.load(inherited.keys, reloads=reload_note is not None)
         await startup.do_as_the_running_cluster()
+        if has_proxy(os.environ):
+            await proxies.find_direct_hosts(context)
         context.start_optional("upkeep of the folders", lambda: startup.keep_folders(keys.keep_files))
         context.start_optional("log trimming", logs.keep_within_bounds)
         context.start_optional("memory trimming", memory.keep_trimming)

@@ -61,7 +61,10 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
     env = environment.access(context.plan, context.keys.ray_token, on_loopback(context))
     head = assignment.lead.address if assignment else ""
     if not remote:
-        env |= environment.for_address(address, addresses.own().get(address), head) | context.ray_tls
+        env |= (
+            environment.for_address(address, addresses.own().get(address), head, context.direct_hosts)
+            | context.ray_tls
+        )
         env |= consent.variables(os.getppid())
     if endpoints := ray_endpoints(context, remote):
         gcs, dashboard = endpoints

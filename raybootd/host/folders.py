@@ -20,6 +20,9 @@ _BASES = ("/tmp", "/var/tmp", "/dev/shm")
 _SHARED = ("nfs", "lustre", "gpfs", "cifs", "smb", "ceph", "beegfs", "wekafs", "9p", "panfs", "fuse.")
 # A socket's path may have 107 bytes, and Ray adds up to 68 of its own.
 _LONGEST_TEMP = 39
+# In the temp folder that a cluster has on every host: a link to the state folder of the node that uses it.
+_OWNER = ".owner"
+CLAIM_PATIENCE = 2.0
 
 
 def write_whole(file: Path, data: bytes, mode: int = 0o640, durable: bool = False) -> None:
@@ -95,19 +98,91 @@ def state_roots(given: str | None, environ: Mapping[str, str], exclusive: bool) 
 
 
 def temp_folder(node: Path, environ: Mapping[str, str]) -> Path:
+    """The one that this node has, or last had."""
+    common = _temp_root(node, environ) / _common_name(node)
+    return _make_temp(node, environ, common.name if _owner(common) == node else _own_name(node))
+
+
+def claim_temp_folder(node: Path, environ: Mapping[str, str], shares_host: bool = False) -> Path:
+    """For a node that starts: the cluster's usual one, unless another of its nodes on this host has that.
+
+    Ray Train's workers use the driver's session folder by its path, so that should be the same on every host.
+    """
+    root = _temp_root(node, environ)
+    common, own = root / _common_name(node), root / _own_name(node)
+    if shares_host or (held := lock(root, CLAIM_PATIENCE)) is None:
+        return _make_temp(node, environ, own.name)
+    try:
+        # A lock on the folder is an agent's, and a keeper's lock outlasts the change of an agent.
+        owner = _owner(common)
+        if owner != node and common.exists() and (_is_locked(common) or (owner and in_use(owner))):
+            return _make_temp(node, environ, own.name)
+        if own.exists() and not common.exists():
+            _rename_sessions(own, common)
+        temp = _make_temp(node, environ, common.name)
+        _set_owner(temp, node)
+        return temp
+    except OSError:
+        return _make_temp(node, environ, own.name)
+    finally:
+        os.close(held)
+
+
+def _own_name(node: Path) -> str:
+    return f"{zlib.crc32(os.fsencode(node)):08x}"
+
+
+def _common_name(node: Path) -> str:
+    """By the state folder's root and the cluster: its path, less the host and the rank."""
+    return _own_name(node.parent.parent.parent / node.parent.name)
+
+
+def _owner(temp: Path) -> Path | None:
+    try:
+        return (temp / _OWNER).readlink()
+    except OSError:
+        return None
+
+
+def _set_owner(temp: Path, node: Path) -> None:
+    if _owner(temp) != node:
+        (temp / _OWNER).unlink(missing_ok=True)
+        (temp / _OWNER).symlink_to(node)
+
+
+def _is_locked(folder: Path) -> bool:
+    if (fd := lock(folder)) is not None:
+        os.close(fd)
+    return fd is None
+
+
+def _rename_sessions(old: Path, new: Path) -> None:
+    """So that the node's earlier sessions are still copied and pruned. Ray would not replace a link that dangles."""
+    old.rename(new)
+    for folder in (new, new / "h"):
+        (folder / "session_latest").unlink(missing_ok=True)
+
+
+def _temp_mode(node: Path) -> int:
     """Open to the group where the state folder is, so that its members' drivers reach Ray's sockets."""
+    return 0o700 | (node.stat().st_mode & 0o050)
+
+
+def _temp_root(node: Path, environ: Mapping[str, str], longest: int = 4096) -> Path:
     wished = tuple(
         environ[name] for name in ("RAY_TMPDIR", "TMPDIR") if environ.get(name, "").startswith("/")
     )
-    mode = 0o700 | (node.stat().st_mode & 0o050)
-    name = f"{zlib.crc32(os.fsencode(node)):08x}"
     with contextlib.suppress(OSError):
         if environ.get("RAY_TMPDIR", "").startswith("/"):
             Path(environ["RAY_TMPDIR"]).mkdir(parents=True, exist_ok=True)  # as Ray does
-    folder = _private(wished + _BASES, mode) / name
-    folder.mkdir(mode=mode, exist_ok=True)
+    return _private(wished + _BASES, _temp_mode(node), longest)
+
+
+def _make_temp(node: Path, environ: Mapping[str, str], name: str) -> Path:
+    folder = _temp_root(node, environ) / name
+    folder.mkdir(mode=_temp_mode(node), exist_ok=True)
     # Where the path is too long for Ray's sockets, Ray reaches the folder through a short link.
-    short = _private(wished + _BASES, mode, longest=_LONGEST_TEMP - len(f"/{name}/h")) / name
+    short = _temp_root(node, environ, longest=_LONGEST_TEMP - len(f"/{name}/h")) / name
     if short.resolve() != folder.resolve():
         if short.is_symlink():
             short.unlink()
@@ -163,12 +238,14 @@ class NodeFolders:
             if root in _private_candidates(_BASES) and os.path.lexists(root) and not _is_ours(root):
                 raise PermissionError(errno.EACCES, f"{root} now belongs to another user")
             _create(root, self.state)
-        if not self.temp.exists() and temp_folder(self.state, os.environ) != self.temp:
-            mode = 0o700 | (self.state.stat().st_mode & 0o050)
+        if not self.temp.exists() and _make_temp(self.state, os.environ, self.temp.name) != self.temp:
+            mode = _temp_mode(self.state)
             self.temp.parent.mkdir(mode=mode, parents=True, exist_ok=True)
             if not _is_ours(self.temp.parent):
                 raise PermissionError(errno.EACCES, f"{self.temp.parent} now belongs to another user")
             self.temp.mkdir(mode=mode, exist_ok=True)
+        if self.temp.name == _common_name(self.state) and not _owner(self.temp):
+            _set_owner(self.temp, self.state)
         self.logs.mkdir(parents=True, exist_ok=True)
         # The keeper's lock, by which the command line knows that the node runs, went with its file.
         for path in (self.state / "lock", self.temp):

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from raybootd.config import secret, service_links
@@ -12,7 +12,7 @@ from raybootd.config.plan import Plan
 from raybootd.core.protocol.messages import Compatibility
 from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
 from raybootd.errors import UsageError
-from raybootd.host import devices, limits
+from raybootd.host import devices, limits, proxies
 from raybootd.launchers import PER_TASK
 from raybootd.rayctl import arguments, internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
@@ -93,19 +93,11 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     return env | _unless_set(defaults)
 
 
-def for_address(address: str, interface: str | None, head: str) -> dict[str, str]:
+def for_address(address: str, interface: str | None, head: str, direct: Sequence[str] = ()) -> dict[str, str]:
     """Keep libraries from guessing another address than Ray's, and a proxy from coming between nodes."""
     env = _unless_set({"GLOO_SOCKET_IFNAME": interface} if interface else {})
     env |= devices.put_right(address, interface)
-    if any(os.environ.get(name) for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")):
-        direct = [
-            os.environ.get("no_proxy") or os.environ.get("NO_PROXY"),
-            "localhost,127.0.0.1,127.0.0.2",
-            address,
-            head,
-        ]
-        env["no_proxy"] = env["NO_PROXY"] = ",".join(filter(None, direct))
-    return env
+    return env | proxies.variables(os.environ, [address, head, *direct])
 
 
 def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:

@@ -20,6 +20,8 @@ SITE = {
     "NCCL_SOCKET_IFNAME": "ib",
     "NCCL_IB_HCA": "mlx5_0",
 }
+# Nothing listens there.
+PROXY = {"http_proxy": "http://127.0.0.1:9"}
 AGENTS_MEMORY = 1 << 30
 
 
@@ -38,7 +40,7 @@ def net():
         net.line = ("--head-store", "/tmp/shared/store", "--silence-timeout", "3s")
         doctors = [host.start(RAYBOOTD, "doctor", "--json", *net.peers, *net.line, env=SITE) for host in net]
         net.doctors = [doctor.wait() for doctor in doctors], json.loads(doctors[0].out)["findings"]
-        net.agents = net.serve(*net.line, *NO_DASHBOARD, env=SITE)
+        net.agents = net.serve(*net.line, *NO_DASHBOARD, env=SITE | PROXY)
         yield net
 
 
@@ -59,6 +61,17 @@ def test_variables_are_put_right_or_named_on_the_head_and_rays_ports_are_no_ones
     listed = re.search(r"--worker_port_list=(\S+)", net[1].processes()[net[1].pid("raylet")])[1].split(",")
     assert len(listed) > 900
     assert [port for port in map(int, listed) if is_habitual(port)] == []
+
+
+def test_calls_between_nodes_bypass_the_proxy_and_rays_session_has_one_path(net):
+    seen = net[0].driver("everywhere.py")
+    for url in ("http://node2:1280/healthz", f"http://{net[2].address}:1280/healthz"):
+        net[1].run("curl", "--fail", url, env=PROXY | {"no_proxy": seen["nodes"]["node1"]["env"]["no_proxy"]})
+        # A shell's own exceptions are kept.
+        line = f'curl --fail {url} && test "${{no_proxy%%,*}}" = mine'
+        net[0].raybootd("exec", "--", "sh", "-c", line, env=PROXY | {"no_proxy": "mine"})
+    assert "node9" in seen["env"]["no_proxy"].split(",")
+    assert len({node["RayletSocketName"].partition("/sockets/")[0] for node in seen["nodes"].values()}) == 1
 
 
 def test_twenty_thousand_strangers_disturb_no_one_under_a_cap_on_memory(net):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from raybootd.agent import variables
+from raybootd.agent import proxies, variables
 from raybootd.agent.api import history
 from raybootd.agent.api.stacks import StackReader
 from raybootd.agent.context import LOOK_AGAIN, Context
@@ -286,4 +286,8 @@ class Routes:
             env |= {"RAYBOOTD_TLS": "1"} | (
                 {tls_files.SWITCH: "1"} if tls_files.are_ours(context.ray_tls) else {}
             )
-        return Answer(True, env=env, sealed=context.keyring.sealed if order.remote else ())
+        direct: tuple[str, ...] = ()
+        if order.has_proxy and not order.remote:
+            await proxies.find_direct_hosts(context)
+            direct = (context.snapshot.report.address, env["RAYBOOTD_HEAD_ADDRESS"], *context.direct_hosts)
+        return Answer(True, env=env, sealed=context.keyring.sealed if order.remote else (), direct=direct)

@@ -62,7 +62,9 @@ class Rays:
                 labels,
                 effect.no_tasks,
             )
-            env = start.env | environment.for_address(address, addresses.own().get(address), head)
+            env = start.env | environment.for_address(
+                address, addresses.own().get(address), head, context.direct_hosts
+            )
             env |= environment.for_store(effect.store_folder) if effect.store_folder else {}
             # So that a task's child process joins this cluster, and Serve's commands find it.
             if effect.kind == "head":

@@ -422,6 +422,8 @@ class Order(Message, frozen=True):
     force: bool = False
     # For a drain.
     reason: Annotated[str, Meta(max_length=200)] = ""
+    # For `env`: the caller has an HTTP proxy set, which a service may lack.
+    has_proxy: bool = False
 
 
 class JobRow(Struct, frozen=True):
@@ -461,3 +463,5 @@ class Answer(Message, frozen=True):
     recovered: bool = False
     # For `env` from another host.
     sealed: tuple[str, ...] = ()
+    # For `env` with `has_proxy`: what the caller is to add to its no_proxy.
+    direct: tuple[str, ...] = ()

@@ -1,0 +1,55 @@
+"""Finding the hosts that this cluster's processes must reach without a site's HTTP proxy."""
+
+import asyncio
+import contextlib
+import socket
+
+from raybootd.agent import identity
+from raybootd.agent.context import Context
+from raybootd.host import addresses, proxies
+
+# Every node asks, so in a larger cluster the name server is spared.
+MOST_RESOLVED = 64
+# The node's start waits for this.
+RESOLVE_LIMIT = 2.0
+
+
+async def find_direct_hosts(context: Context) -> None:
+    """Fill in `context.direct_hosts`, once."""
+    if not context.direct_hosts:
+        context.direct_hosts = await context.features.run("no_proxy", lambda: _find(context), lambda _: [])
+
+
+async def _find(context: Context) -> list[str]:
+    plan = context.plan
+    if plan.local_nodes:
+        return [socket.gethostname()]
+    hosts = [socket.gethostname(), *(peer.host for peer in plan.peers)]
+    found = None
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(RESOLVE_LIMIT):
+            hosts += await asyncio.to_thread(_full_name)
+            if plan.crowd <= len(plan.peers) <= MOST_RESOLVED and all(
+                resolved := await identity.resolve_all(plan.peers)
+            ):
+                # Debian gives a host's own name the address 127.0.1.1.
+                found = [
+                    own
+                    for one in resolved
+                    for own in (addresses.outward() if addresses.is_loopback(one[0]) else one)
+                ]
+    entries, left_out = proxies.direct_hosts(hosts, found, proxies.own_subnets())
+    if left_out:
+        text = (
+            f"no_proxy has no room for {left_out} hosts' short names; call those by address or by full name"
+        )
+        context.journal.say(text, "warning")
+    return entries
+
+
+def _full_name() -> list[str]:
+    """This host's name with its domain, if it has one. It blocks."""
+    try:
+        return [socket.getaddrinfo(socket.gethostname(), None, flags=socket.AI_CANONNAME)[0][3]]
+    except (OSError, UnicodeError):
+        return []
