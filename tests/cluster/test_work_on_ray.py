@@ -59,7 +59,7 @@ class TestTheRecord:
         assert job.command.endswith("work.py hold")
         assert "work.py hold" in net[0].processes()[job.pid]
         (fresh,) = look(net[0], "once")
-        assert msgspec.structs.astuple(fresh.holds[job.node_id]) == (2.25, 2, 1, 1, ("kept",))
+        assert msgspec.structs.astuple(fresh.holds[job.node_id]) == (2.25, 2, 1, 1, ("kept",), 0, 0)
 
         net[0].signal(job.pid, signal.SIGKILL)
         driver.wait()
