@@ -287,5 +287,5 @@ def roll(args: Arguments) -> int:
     if status.head is None:
         raise RaybootdError(f"there is no head: {status.summary}")
     if status.voters is None:
-        raise RaybootdError("`roll` needs a standing cluster whose head runs this release of raybootd")
+        raise RaybootdError("`roll` needs a standing cluster")
     return Roll(args, status).run(_nodes(status, args.names))

@@ -1,6 +1,5 @@
 """`doctor` on a host of a cluster that runs: its agent knows more than any check from outside could."""
 
-import contextlib
 import socket
 from collections.abc import Iterator
 
@@ -9,16 +8,13 @@ from msgspec.structs import replace
 from raybootd.access import Cluster
 from raybootd.core.hostlist import fold
 from raybootd.core.protocol.messages import NodeStatus, Status
-from raybootd.errors import RaybootdError
 from raybootd.host.checks import Finding
 
 _WELL = ("ready", "draining", "drained")
 
 
 def examine(cluster: Cluster, voters: int) -> list[Finding]:
-    status, own = cluster.ask("status", Status), []
-    with contextlib.suppress(RaybootdError):  # an agent of the first release has no such route
-        own = cluster.ask("findings", list[Finding])
+    status, own = cluster.ask("status", Status), cluster.ask("findings", list[Finding])
     name = socket.gethostname()
     return [*of_status(status, voters), *(replace(finding, node=name) for finding in own)]
 

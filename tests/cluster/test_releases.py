@@ -99,6 +99,21 @@ def test_a_rolling_upgrade_and_its_way_back_cost_no_work(hosts, files, started_w
         assert net.until_ready()["tls"] is True
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("old", [0, 1])
+def test_an_agent_from_before_the_last_release_is_refused(hosts, files, old):
+    net = hosts(2)
+    Installation(net[old], files(BEFORE_LAST))
+    # That release did not encrypt by default.
+    options = ("--nodes", "1:2", *NO_DASHBOARD)
+    net.everywhere("serve", *options, *(["--no-tls"] if old else []), hosts=net[:1])
+    net.until_ready(nodes=1)
+    (member,) = net.everywhere("serve", *options, hosts=net[1:])
+    assert member.wait() == 69
+    assert f"node{old}" in member.last_line
+    assert "runs a raybootd older than 0.3" in member.last_line
+
+
 @pytest.mark.parametrize("release", RELEASES)
 def test_what_the_release_stored_opens_whole(hosts, files, release):
     need_store()

@@ -68,7 +68,7 @@ GUARDS = [
         "a new head waits out the old lease",
         5,
         "core/work/attempts.py",
-        "lease_began_by + max(policy.fence, claim.fence or of_last_release)",
+        "lease_began_by + max(policy.fence, claim.fence)",
         "0.0",
     ),
     Guard(

@@ -4,6 +4,7 @@ import signal
 
 from msgspec.structs import replace
 
+from raybootd import __version__
 from raybootd.core.protocol.events import Child, ChildrenChanged
 from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.keeper.keeper import FROZEN_AFTER, FROZEN_UNDER_LEASE, STOP_MARGIN
@@ -80,7 +81,7 @@ class Host:
         return self._configs[self.peers]
 
     def _read_config(self):
-        config = self.world.config
+        config = replace(self.world.config, profile={"version": __version__})
         if config.mode == "run":
             return config
         if self.peers:
@@ -91,7 +92,7 @@ class Host:
             config,
             voter_names=config.expected[: config.voters],
             listed_as=self.name if self.name in config.expected else "",
-            profile={"peers": " ".join(config.expected)},
+            profile=config.profile | {"peers": " ".join(config.expected)},
         )
 
     def power_on(self):

@@ -2,8 +2,10 @@
 
 import pickle
 
+import pytest
 from msgspec.structs import replace
 
+from raybootd import __version__
 from raybootd.core.cluster import admission, probing, summary
 from raybootd.core.cluster.member import Limits, Noted, Unregister
 from raybootd.core.cluster.roster import Roster
@@ -185,13 +187,31 @@ def test_a_host_that_reboots_while_the_voters_change_leaves_no_node_that_never_w
 def test_another_patch_of_python_is_refused_only_if_ray_would_refuse_it():
     def refusal(python, lenient):
         theirs = replace(TERMS, python=python, any_python_patch=lenient)
-        return admission.mismatch(cluster(1), report(1, compatibility=theirs))
+        return admission.mismatch(
+            cluster(1), report(1, compatibility=theirs, profile={"version": __version__})
+        )
 
     assert [bool(refusal(*case)) for case in (("3.11.9", False), ("3.11.9", True), ("3.12.7", True))] == [
         True,
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(
+    ("version", "node_id", "refused"),
+    [
+        (None, "", True),
+        ("0.2.0", "", True),
+        ("0.2.0", "a" * 56, False),
+        ("0.3.0", "", False),
+        ("0.10.0", "", False),
+    ],
+)
+def test_an_agent_that_is_too_old_is_refused_unless_that_would_end_its_raylet(version, node_id, refused):
+    old = report(1, profile={"version": version} if version else {}, node_id=node_id)
+    line = "gpu01 (rank 1) runs a raybootd older than 0.3, which the head gpu00 cannot work with; upgrade it there"
+    assert admission.mismatch(cluster(1), old) == (line if refused else "")
 
 
 def test_a_node_that_restarts_on_ever_new_ports_does_not_grow_the_roster():

@@ -19,8 +19,8 @@ from raybootd.core.work.attempts import (
 LOST = Fault("gpu07", "host", "the host stopped answering")
 
 
-@pytest.mark.parametrize(("fence", "wait"), [(None, 28), (17, 17), (67, 67), (8, 17)])
-def test_a_new_head_waits_as_long_as_the_old_one_has_said_or_its_release_would_need(fence, wait):
+@pytest.mark.parametrize(("fence", "wait"), [(17, 17), (67, 67), (8, 17)])
+def test_a_new_head_waits_as_long_as_the_old_one_has_said_or_it_would_need_itself(fence, wait):
     claim = Claim("run", 0, "old", 1, fence=fence)
     assert Run.take_over("gpu01", "new", claim, Head(retries=1).policy, 100).not_before == 100 + wait
 

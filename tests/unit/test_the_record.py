@@ -14,6 +14,14 @@ def job(world, driver, *actors, **more):
     return Job(raylets[0], raylets[1:], more.pop("seconds", 500), **more)
 
 
+def boot_until_the_job_starts(world):
+    world.boot()
+    deadline = world.now + 10
+    while not world.jobs:
+        assert world.now < deadline
+        world.pass_time(0.001)
+
+
 def lost(world):
     return [record.message for _, _, record in world.history if record.kind == "lost"]
 
@@ -71,9 +79,7 @@ def test_a_sites_check_that_fails_briefly_does_not_excuse_the_jobs_own_error():
 def test_a_node_that_a_job_has_used_only_between_two_looks_is_blamed(known_after):
     world = World(Shape(mode="run", voters=1, command_seconds=15, command_code=1, command_is_fragile=False))
     faults = Faults(world)
-    world.boot()
-    while not world.jobs:
-        world.pass_time(0.001)
+    boot_until_the_job_starts(world)
     command, raylet = world.jobs[0], world.hosts[2].keeper.processes["ray"]
     command.raylets.clear()
     world.pass_time(5)
@@ -90,9 +96,7 @@ def just_started(**shape):
     world = World(
         Shape(mode="run", voters=1, command_seconds=8, command_code=1, command_is_fragile=False, **shape)
     )
-    world.boot()
-    while not world.jobs:
-        world.pass_time(0.001)
+    boot_until_the_job_starts(world)
     (job,) = world.jobs
     job.raylets.clear()
     job.stand_still()

@@ -1,7 +1,9 @@
 """Which differences from the head keep a node out of the cluster."""
 
+import re
+
 from raybootd.core.cluster.roster import Roster
-from raybootd.core.protocol.messages import Compatibility, Report
+from raybootd.core.protocol.messages import OLDEST_PEER, Compatibility, Report, too_old
 from raybootd.core.protocol.views import RestartView
 from raybootd.core.units import show_duration
 
@@ -10,6 +12,10 @@ _NO_RESTART = RestartView()
 
 def mismatch(roster: Roster, report: Report, restart: RestartView = _NO_RESTART) -> str:
     """Why this node cannot be of this cluster; empty if it can."""
+    node = report.hostname + ("" if report.rank is None else f" (rank {report.rank})")
+    # A refusal ends the node, so one whose raylet is in the cluster already stays until that has gone.
+    if _release(report) < OLDEST_PEER and not report.node_id:
+        return too_old(node, f"the head {roster.head_name}")
     ours, theirs = roster.compatibility, report.compatibility
     # For each setting: what the node has, what the head has, and the remedy.
     settings = [(f"runs `raybootd {theirs.mode}`", f"runs `raybootd {ours.mode}`", "use the same line")]
@@ -30,11 +36,15 @@ def mismatch(roster: Roster, report: Report, restart: RestartView = _NO_RESTART)
             settings.append(
                 (f"has Python {theirs.python}", f"has Python {ours.python}", "install the same version")
             )
-    node = report.hostname + ("" if report.rank is None else f" (rank {report.rank})")
     for has, head_has, remedy in settings:
         if has != head_has:
             return f"{node} {has}, but the head {roster.head_name} {head_has}; {remedy} on both"
     return ""
+
+
+def _release(report: Report) -> tuple[int, ...]:
+    """Empty for the first release, which does not say."""
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", report.profile.get("version", ""))[:2]))
 
 
 def _voters(node: Compatibility) -> str:

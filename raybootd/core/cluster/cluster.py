@@ -20,7 +20,8 @@ GATHERING = 10.0
 def _in_ray(member: Member) -> InRay:
     report = member.report
     alive, going = member.dead != report.node_id, member.is_set_aside or report.leaving
-    return InRay(report.node_id, (report.address, report.port), alive, going, report.leaving, report.grace)
+    grace = report.grace or 0.0
+    return InRay(report.node_id, (report.address, report.port), alive, going, report.leaving, grace)
 
 
 class Cluster:
@@ -121,16 +122,10 @@ class Cluster:
 
     def _ailing(self, member: Member) -> Ailing:
         report, before = member.report, self._view.ailing.get(member.name)
-        # A node of the last release sends only a suspicion, and cannot let its work finish first.
-        suspicion = (
-            report.suspicion
-            if report.finding or not report.suspicion
-            else replace(report.suspicion, fatal=True)
-        )
         return Ailing(
-            report.finding or suspicion,
+            report.finding,
             before.since if before and before.finding else self._turn.now,
-            suspicion,
+            report.suspicion,
             report.quarantine,
             member.seated,
             bool(report.node_id),

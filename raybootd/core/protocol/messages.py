@@ -7,6 +7,8 @@ from msgspec import Meta, Struct, field
 from raybootd.core.protocol.findings import Quarantine
 
 FORMAT = 1
+# The oldest release whose agents may be in one cluster with this one.
+OLDEST_PEER = (0, 3)
 ALL_WENT_AT_ONCE = "all of these hosts went down at once, as in a power cut"
 
 Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
@@ -17,6 +19,11 @@ VoterRequestKind = Literal["survey", "vote", "lead"]
 Role = Literal["head", "worker", "spare"]
 ClusterState = Literal["forming", "ready", "degraded", "stopping"]
 Phase = Literal["waiting", "starting", "up", "restarting", "draining", "drained", "failed", "left"]
+
+
+def too_old(node: str, other: str) -> str:
+    oldest = ".".join(map(str, OLDEST_PEER))
+    return f"{node} runs a raybootd older than {oldest}, which {other} cannot work with; upgrade it there"
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
@@ -87,8 +94,8 @@ class Claim(Message, frozen=True):
     outcome: Outcome | None = None
     # The attempt has ended and left nothing, so the next head need not wait for its lease.
     over: bool = False
-    # Seconds from the head's last confirmed beat until its command is sure to be gone. Version 0.2 does not say.
-    fence: float | None = None
+    # Seconds from the head's last confirmed beat until its command is sure to be gone.
+    fence: float = 0.0
 
 
 class DrainNote(Message, frozen=True):

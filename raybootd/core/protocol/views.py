@@ -210,8 +210,8 @@ class InRay(Struct, frozen=True):
     # It is to leave Ray once its work has ended; and that because it is being stopped.
     going: bool
     leaving: bool
-    # Its own --grace, if it has said.
-    grace: float | None = None
+    # While it is leaving, its own --grace.
+    grace: float
 
 
 class Ailing(Struct, frozen=True):

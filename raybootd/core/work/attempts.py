@@ -132,8 +132,7 @@ class Run(Struct):
             return cls(incarnation, head, incarnation, 0.0)
         if claim.outcome:
             return cls(claim.run, head, incarnation, 0.0, claim, "recording")
-        of_last_release = 2 * policy.silence_timeout + 8
-        fence = lease_began_by + max(policy.fence, claim.fence or of_last_release)
+        fence = lease_began_by + max(policy.fence, claim.fence)
         return cls(
             claim.run, head, incarnation, 0.0 if claim.claimant == incarnation or claim.over else fence, claim
         )

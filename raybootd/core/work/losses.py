@@ -98,7 +98,7 @@ class Losses:
             new = {name: turn.now for name, node_id in raylets.items() if self._raylets.get(name) != node_id}
             self._joined = {name: at for name, at in (self._joined | new).items() if name in raylets}
         self._leaving = {
-            name: self._leaving.get(name, (turn.now, turn.config.grace if node.grace is None else node.grace))
+            name: self._leaving.get(name, (turn.now, node.grace))
             for name, node in seen.cluster.in_ray.items()
             if node.leaving
         }
