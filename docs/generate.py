@@ -1,12 +1,13 @@
-"""Writes the tables of settings.md from the code: `make docs`."""
+"""Writes the tables of settings.md and inside-a-job.md from the code: `make docs`."""
 
 import re
 from pathlib import Path
 
 from raybootd.cli.parser import COMMANDS, default_text
 from raybootd.config.settings import OPTIONS, Settings, flag
+from raybootd.patches import table
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGES = [Path(__file__).with_name(name) for name in ("settings.md", "inside-a-job.md")]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -22,18 +23,32 @@ def _setting(key: str) -> list[str]:
     return [name, option.help + " Repeatable." * option.repeats, default_text(key)]
 
 
-def page() -> str:
+def _patches(patches: tuple[table.Patch, ...]) -> str:
+    def row(patch: table.Patch) -> list[str]:
+        targets = ", ".join(f"`{target.partition(':')[2]}`" for target in patch.targets)
+        how = patch.means + (f": {targets}" if targets else "")
+        rays = f"{table.show(patch.since)} to {table.show(table.NEWEST_TESTED)}"
+        rays = table.show(patch.since) if patch.since == table.NEWEST_TESTED else rays
+        return [f"`{patch.name}`", patch.purpose, patch.processes, how, rays, patch.without]
+
+    return _table(["Patch", "Does", "Runs in", "Through", "Ray", "Without it"], list(map(row, patches)))
+
+
+def page(file: Path) -> str:
     tables = {
         "commands": _table(["Command", "Does"], [[f"`{name}`", row[1]] for name, row in COMMANDS.items()]),
         "settings": _table(["Flag", "Meaning", "Default"], [_setting(key) for key in OPTIONS]),
+        "job patches": _patches(table.IN_JOB),
+        "node patches": _patches(table.IN_NODE),
     }
     return re.sub(
-        r"(<!-- (commands|settings) -->\n).*?(?=<!-- end -->)",
+        r"(<!-- (commands|settings|job patches|node patches) -->\n).*?(?=<!-- end -->)",
         lambda found: found[1] + tables[found[2]],
-        PAGE.read_text("utf-8"),
+        file.read_text("utf-8"),
         flags=re.DOTALL,
     )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    for one in PAGES:
+        one.write_text(page(one), "utf-8")

@@ -3,8 +3,6 @@
 The public Python interface is the names below and `raybootd.testing`. All else may change.
 """
 
-import importlib
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from raybootd.errors import RaybootdError
@@ -18,7 +16,9 @@ _HOMES = {"RaybootdError": "errors", "each": "jobs.each", "ray_launch": "jobs.la
 
 
 def __getattr__(name: str) -> object:
-    """Imported on first use, since every keeper and command imports this package."""
+    """Imported on first use, since every keeper, command and Python process of a job imports this package."""
+    import importlib
+
     if name not in _HOMES:
         raise AttributeError(f"module 'raybootd' has no attribute {name!r}")
     return getattr(importlib.import_module(f"raybootd.{_HOMES[name]}"), name)

@@ -101,8 +101,8 @@ class Cluster(NamedTuple):
     def driver_env(self) -> dict[str, str]:
         """This process's environment, made fit for a driver on the cluster."""
         from raybootd.host.devices import unusable_interfaces
+        from raybootd.patches.job.node_variables import marked
         from raybootd.rayctl.environment import inherited
-        from raybootd.rayctl.node_variables import marked
 
         base = inherited(os.environ)
         # A shell's own choice stands where it can work. On a host of the cluster, vLLM needs Ray's address.

@@ -200,7 +200,7 @@ _MARKS = {
     "monitor": ["/monitor.py"],
     "dashboard_agent": ["ray::DashboardAgent", "dashboard/agent.py"],
     "runtime_env_agent": ["ray::RuntimeEnvAgent", "runtime_env/agent/main.py"],
-    "ray start": ["raybootd.rayctl.starter"],
+    "ray start": ["raybootd.patches.node.starter"],
     "agent": ["raybootd.agent"],
     "log copier": ["raybootd.sidecars.log_sync"],
 }

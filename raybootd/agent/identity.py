@@ -10,10 +10,11 @@ from raybootd.config import secret
 from raybootd.config.plan import DEFAULT_PORT, Plan
 from raybootd.config.secret import Keys
 from raybootd.core.hostlist import Peer, fold
+from raybootd.core.protocol.ray_names import RELAY_HOST
 from raybootd.core.protocol.silence import Probe
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import addresses, ports
-from raybootd.net import probes, relay
+from raybootd.net import probes
 from raybootd.rayctl import arguments
 
 RESOLVE_TIMEOUT = 5.0
@@ -134,8 +135,8 @@ class Listeners:
         self.relay_ports = relay_ports
         if plan.settings.head_store and not relay_ports:
             self.relay_ports = (
-                self._choose(RELAY_PORTS[0], relay.HOST),
-                self._choose(RELAY_PORTS[1], relay.HOST),
+                self._choose(RELAY_PORTS[0], RELAY_HOST),
+                self._choose(RELAY_PORTS[1], RELAY_HOST),
             )
 
         # A command may call the dashboard before that is up. It then calls here, and is kept waiting.
@@ -154,7 +155,7 @@ class Listeners:
 
     async def socket_on(self, port: int, warn: Callable[[str], None]) -> socket.socket:
         """Waits for as long as another program holds the port. Ray runs on meanwhile."""
-        address = {self.port: self._address, self.early_port: addresses.LOOPBACK}.get(port, relay.HOST)
+        address = {self.port: self._address, self.early_port: addresses.LOOPBACK}.get(port, RELAY_HOST)
         warned = False
         while port not in self._open:
             try:

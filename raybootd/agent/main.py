@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raybootd.agent import config, identity, memory, proxies, saved
 from raybootd.agent.api.routes import Routes
-from raybootd.agent.checks import libraries
+from raybootd.agent.checks import libraries, preload
 from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
 from raybootd.agent.checks.host import check_host
 from raybootd.agent.checks.probes import Probes
@@ -32,10 +32,10 @@ from raybootd.agent.warm.starts import WarmStarts
 from raybootd.core.protocol.effects import Say
 from raybootd.core.protocol.events import Connected
 from raybootd.core.protocol.identity import Identity
+from raybootd.core.protocol.ray_names import RELAY_HOST
 from raybootd.errors import UNAVAILABLE, RaybootdError
 from raybootd.host import folders, gpus
 from raybootd.host.proxies import has_proxy
-from raybootd.net import relay
 from raybootd.rayctl import environment
 from raybootd.rayctl.subject import topology
 
@@ -96,7 +96,7 @@ async def _start(keeper: KeeperLink) -> None:
         listeners.port,
         environment.compatibility(plan),
         keeper.first_agent,
-        listeners.relay_ports and (relay.HOST, *listeners.relay_ports),
+        listeners.relay_ports and (RELAY_HOST, *listeners.relay_ports),
         listeners.early_port,
     )
 
@@ -150,12 +150,13 @@ async def _start(keeper: KeeperLink) -> None:
         context.start_optional("log trimming", logs.keep_within_bounds)
         context.start_optional("memory trimming", memory.keep_trimming)
         context.start_optional("comparison of libraries", lambda: libraries.watch(context))
-        context.start(warm.run())
+        warm.start()
         record = await voter.read() if rank is not None and rank < plan.voters else None
         # Asked only at a node's start, so that a driver that hangs cannot hold up a later agent.
         found = None if inherited.set_up or inherited.failure else await gpus_once_set_up(context)
         (kept, earlier), rdma_ports = await startup.kept_quarantine(), await active_rdma_ports()
         routes.open_to_agents()
+        preload.start(context)
         context.post(Connected(record, kept, topology(plan, found or gpus.Gpus()), rdma_ports, earlier))
         context.start(check_host(context, hardware, found))
         await startup.find_place(votes=record is not None)

@@ -1,13 +1,17 @@
 """Where a driver on this node finds Ray, and the variables that tell it."""
 
+import hashlib
 import os
 from pathlib import Path
 
-from raybootd import consent, last_exception
+from raybootd import patches
+from raybootd.agent import command_python
 from raybootd.agent.context import Context
 from raybootd.core.hostlist import join_port
 from raybootd.host import addresses
-from raybootd.rayctl import arguments, environment, no_node, node_variables
+from raybootd.patches.job import consent, last_exception, no_node, node_variables
+from raybootd.patches.job.warm import variables as warm
+from raybootd.rayctl import arguments, environment
 
 # The key of the work that holds the dashboard's usual port on a worker, which a head's own Ray will want.
 USUAL_PORT_WORK = "the dashboard's usual port"
@@ -52,19 +56,56 @@ def exception_file(context: Context) -> Path:
 
 
 def for_the_command(context: Context) -> dict[str, str]:
-    return for_children(context) | {last_exception.VARIABLE: str(exception_file(context))}
+    env = for_children(context) | {last_exception.VARIABLE: str(exception_file(context))}
+    if (
+        patches.ENABLED in env
+        and (folder := command_python.first_folder(context.plan.command, env)) is not None
+    ):
+        env |= {patches.COMMAND: folder} | _preload(context)
+    return env
+
+
+def _preload(context: Context) -> dict[str, str]:
+    modules = environment.preload(context.plan)
+    return {patches.PRELOAD: ",".join(modules)} if modules else {}
+
+
+def warm_socket(context: Context) -> str:
+    """The name of the socket at which this node's workers call their agent as they start."""
+    return f"raybootd-{hashlib.sha256(bytes(context.folders.state)).hexdigest()[:16]}"
+
+
+def for_ray(context: Context) -> dict[str, str]:
+    """What `ray start` begins with. Its orders add the variables that depend on its role."""
+    plan = context.plan
+    env = environment.for_ray(plan, context.keys.ray_token, on_loopback(context))
+    env |= consent.variables(os.getppid()) | context.ray_tls | _preload(context)
+    if {"twins", "preload"} & set(environment.job_patches(plan)):
+        env[warm.AGENT] = warm_socket(context)
+    if patches.PRELOAD in env and plan.command:
+        folders = command_python.first_folder(plan.command, env), str(Path.cwd())
+        env[warm.FOLDERS] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
+    return env
+
+
+def for_workers(context: Context) -> dict[str, str]:
+    """What a worker here has before Ray and its runtime environment add theirs. A spare knows that too."""
+    return for_ray(context) | _for_address(context)
+
+
+def _for_address(context: Context) -> dict[str, str]:
+    address, assignment = context.snapshot.report.address, context.snapshot.assignment
+    head = assignment.lead.address if assignment else address
+    return environment.for_address(address, addresses.own().get(address), head, context.direct_hosts)
 
 
 def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
     """What a driver needs. Only RAY_ADDRESS and its like are missing while there is no session."""
-    address, assignment = context.snapshot.report.address, context.snapshot.assignment
+    assignment = context.snapshot.assignment
     env = environment.access(context.plan, context.keys.ray_token, on_loopback(context))
     head = assignment.lead.address if assignment else ""
     if not remote:
-        env |= (
-            environment.for_address(address, addresses.own().get(address), head, context.direct_hosts)
-            | context.ray_tls
-        )
+        env |= _for_address(context) | context.ray_tls
         env |= consent.variables(os.getppid())
     if endpoints := ray_endpoints(context, remote):
         gcs, dashboard = endpoints
@@ -79,5 +120,8 @@ def cluster_env(context: Context, remote: bool = False) -> dict[str, str]:
         if remote or set_aside or context.snapshot.report.quarantine:
             fixed = arguments.fixed_ports(arguments.user_options(context.plan, "head"))
             port = fixed.get("--ray-client-server-port", arguments.CLIENT_PORT)
-            env[no_node.VARIABLE] = no_node.advice(join_port(head, port))
+            env[no_node.VARIABLE] = (
+                "run it on a host that does, submit it with `ray job submit --working-dir . -- python SCRIPT`, "
+                f'or connect with ray.init("ray://{join_port(head, port)}")'
+            )
     return env

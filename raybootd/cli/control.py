@@ -58,14 +58,14 @@ def wait(args: Arguments) -> int:
 
 def _as_user() -> dict[str, str]:
     """What the command of a `run` starts belongs to its attempt, and to no user."""
-    from raybootd.rayctl.work import user
+    from raybootd.patches.job import user
 
-    return {} if "RAYBOOTD_ATTEMPT" in os.environ else user.variables(access.user_name())
+    return {} if "RAYBOOTD_ATTEMPT" in os.environ else {user.VARIABLE: access.user_name()}
 
 
 def env(args: Arguments) -> int:
+    from raybootd.patches.job.node_variables import MARK, marked
     from raybootd.rayctl.environment import is_stale
-    from raybootd.rayctl.node_variables import MARK, marked
 
     # This process ends at once, and in `$(...)` its parent does too. The session is the shell's.
     variables = access.find(args.flags).variables(for_pid=os.getsid(0) or 1)

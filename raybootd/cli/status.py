@@ -37,7 +37,9 @@ def render(status: Status) -> str:
     if status.ray_address:
         dashboard = f", dashboard {status.dashboard_url}" if status.dashboard_url else ""
         lines.append(f"Ray {status.ray_address}{dashboard}; `raybootd dashboard` opens it in a browser")
-    lines += filter(None, (status.old_token, status.tls_remark, status.waiting, status.stalled))
+    lines += filter(
+        None, (status.old_token, status.tls_remark, status.warm_remark, status.waiting, status.stalled)
+    )
     rows: list[list[object]]
     if len(status.nodes) <= MOST_ROWS:
         rows = [[n.name, n.rank, n.address, n.role, n.state, n.restarts, _remark(n)] for n in status.nodes]

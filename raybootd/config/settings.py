@@ -325,10 +325,30 @@ class Settings(Struct, frozen=True):
         Option(
             "",
             values.truth,
-            "Keep idle processes with the job's libraries loaded, so that it restarts sooner.",
+            "Keep idle processes with Ray and --preload imported, so that the job restarts sooner.",
             "on",
         ),
     ] = True
+    preload: Annotated[
+        tuple[str, ...],
+        Option(
+            "LIST",
+            values.modules,
+            "Modules that the command's Python and each of the job's actors import before any of your code. "
+            "They are kept ready for a restart.",
+            "none",
+        ),
+    ] = ()
+    patches: Annotated[
+        tuple[str, ...] | None,
+        Option(
+            "LIST",
+            values.patches,
+            "Which of raybootd's patches run inside the job's processes: `all`, `none`, or names. "
+            "`none` also means no twins.",
+            "those tested on this Ray",
+        ),
+    ] = None
     stall_timeout: Annotated[
         float | None,
         Option("T", values.timeout, "End an attempt in which nothing has moved for T.", "never"),

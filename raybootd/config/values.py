@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from raybootd.core import hostlist
 from raybootd.core.hostlist import Peer
 from raybootd.core.units import parse_duration
+from raybootd.patches import table
 
 MAX_FILE_BYTES = 1 << 20
 
@@ -167,3 +168,22 @@ def ignored(text: str) -> tuple[str, ...]:
     """`nvidia, 63, Xid 92` gives the names in lower case, and the Xids as their numbers."""
     words = re.sub(r"\bxid[ _-]?(?=\d)", "", text.lower()).replace(",", " ").split()
     return tuple(str(int(word)) if word.isascii() and word.isdigit() else name(word) for word in words)
+
+
+def modules(text: str) -> tuple[str, ...]:
+    words = text.replace(",", " ").split()
+    for word in words:
+        if not all(part.isidentifier() for part in word.split(".")) or word.endswith(".py"):
+            raise ValueError(f"{word[:80]!r} is not the name of a module, as `import` takes it")
+    return tuple(dict.fromkeys(words))
+
+
+def patches(text: str) -> tuple[str, ...]:
+    words = text.lower().replace("_", "-").replace(",", " ").split()
+    names = [patch.name for patch in table.IN_JOB]
+    if words in ([table.ALL], [table.NONE]):
+        return tuple(words)
+    for word in words or [""]:
+        if word not in names:
+            raise ValueError(f"{word[:80]!r} is no patch; give all, none, or some of {', '.join(names)}")
+    return tuple(dict.fromkeys(words))

@@ -41,6 +41,7 @@ from raybootd.core.processes.supervisor import COMMAND, ON_MISSING, Supervisor
 from raybootd.core.protocol import asks, events
 from raybootd.core.protocol.effects import Effect, Reply
 from raybootd.core.protocol.identity import Config, Identity
+from raybootd.core.protocol.jobs import Job
 from raybootd.core.protocol.messages import Answer, Assignment, JoinReply, Leader, Order, Report, VoterRecord
 from raybootd.core.protocol.views import ElectionView, LinkView, Views
 from raybootd.core.ray.desired import Rays
@@ -87,6 +88,12 @@ class Snapshot(Struct, frozen=True):
     decision_pending: bool
     # The jobs and actors that have been lost under this head, by cause.
     lost: dict[str, int]
+    # Every set-up line for all nodes has run.
+    is_set_up: bool
+    # On a voter of a `run`: the last attempt that a head has claimed.
+    attempt: int | None
+    # On the head: the jobs on its Ray; None while they are not known.
+    jobs: tuple[Job, ...] | None
 
 
 class AskHead(Struct, frozen=True):
@@ -163,6 +170,9 @@ class Node:
             dict(self.health.counts),
             not seen.election.decisions_are_safe,
             seen.losses.counts,
+            is_set_up="all" in seen.services.set_up,
+            attempt=claim.attempt if (claim := seen.election.record.claim) else None,
+            jobs=seen.work.jobs if seen.is_head and seen.work.known else None,
         )
 
     # Deciding
@@ -410,7 +420,8 @@ _ROUTES: Routes = {
     **_to(lambda node, _: node.readiness, readiness.Readiness.reached),
     **_to(lambda node, _: node.host, Host.waiting, Host.secret_loaded, Host.address_chosen),
     **_to(lambda node, _: node.host, Host.rank_confirmed, Host.checked, Host.logs_flushed),
-    **_to(lambda node, _: node.host, Host.libraries_read),
+    **_to(lambda node, _: node.host, Host.libraries_read, Host.warmth_changed),
+    **_to(lambda node, _: node.host, Host.preload_checking, Host.preload_checked),
     **_to(lambda node, _: node.restart, Restart.order),
     **_to(lambda node, _: node.faults, FaultLog.noticed, FaultLog.journal_fault, FaultLog.journal_whole),
     **_to(lambda node, _: node.faults, FaultLog.tell_head, FaultLog.head_heard, FaultLog.count_restart),

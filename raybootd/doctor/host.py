@@ -22,6 +22,7 @@ from raybootd.host.checks import Finding
 from raybootd.host.gpus import Gpus
 from raybootd.host.health import rdma
 from raybootd.host.health.seen_working import SeenWorking
+from raybootd.patches import table
 from raybootd.rayctl import arguments, environment, internals
 from raybootd.rayctl.store import STANDING, Store
 from raybootd.rayctl.subject import gpu_share, subject
@@ -60,6 +61,7 @@ def examine(plan: Plan, gpus: Gpus, rank: int | None) -> list[Finding]:
     return [
         Finding("versions", "ok", f"raybootd {__version__}, Ray {terms.ray}, Python {terms.python}"),
         _ray_internals(terms.ray),
+        *_patches(plan),
         checks.open_files(),
         checks.processes(),
         checks.shared_memory(),
@@ -102,11 +104,17 @@ async def hardware(plan: Plan, rank: int | None) -> list[Finding]:
     return found
 
 
+def _patches(plan: Plan) -> list[Finding]:
+    on = [table.BY_NAME[name] for name in environment.job_patches(plan)]
+    lines = [f"{patch.name} is on: {patch.purpose[0].lower()}{patch.purpose[1:]}" for patch in on]
+    return [Finding("patches", "ok", line) for line in lines or ["none of raybootd's code runs in the job"]]
+
+
 def _ray_internals(version: str) -> Finding:
     """A Ray that was tested is judged by its source, which is quick. A newer one is imported, in a child."""
     limits, newer = (
         internals.limits(has=internals.is_in_source),
-        internals.release(version) > internals.NEWEST_TESTED,
+        internals.release(version) > table.NEWEST_TESTED,
     )
     if newer:
         asked = subprocess.run(
@@ -116,7 +124,7 @@ def _ray_internals(version: str) -> Finding:
     limits += [
         f"this Ray's `ray start` has no {name}, so that is left out" for name in arguments.lacking_options()
     ]
-    tested = ".".join(map(str, internals.NEWEST_TESTED))
+    tested = table.show(table.NEWEST_TESTED)
     if newer:
         limits.insert(
             0, f"Ray {version} is newer than {tested}, the newest that this raybootd was tested with"

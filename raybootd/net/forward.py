@@ -8,6 +8,7 @@ from http import HTTPStatus
 import h11
 
 from raybootd.errors import RaybootdError
+from raybootd.net.keepalive import Keepalive
 from raybootd.net.tunnel import Stream, splice
 
 # Given a caller's first request, it returns the connection to use, and the request to send on that.
@@ -33,7 +34,7 @@ async def serve(caller: Stream, dial: Dial, patience: float) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError, h11.LocalProtocolError):
         try:
             request, received = await _first_request(reader, http)
-            target, changed = await _dial_patiently(reader, dial, request, patience)
+            target, changed = await _dial_patiently(caller, dial, request, patience)
         except Refused as error:
             _refuse(writer, http, error)
             return
@@ -73,16 +74,18 @@ async def _first_request(reader: asyncio.StreamReader, http: h11.Connection) -> 
 
 
 async def _dial_patiently(
-    reader: asyncio.StreamReader, dial: Dial, request: h11.Request, patience: float
+    caller: Stream, dial: Dial, request: h11.Request, patience: float
 ) -> tuple[Stream, h11.Request]:
     clock = asyncio.get_running_loop()
-    deadline = clock.time() + patience
+    (reader, writer), deadline, keepalive = caller, clock.time() + patience, Keepalive()
     while True:
         try:
             return await dial(request)
         except (OSError, RaybootdError) as error:
             if clock.time() > deadline or reader.at_eof():
                 raise Refused(f"Ray's dashboard cannot be reached: {error}", HTTPStatus.BAD_GATEWAY) from None
+        if request.http_version == b"1.1":
+            keepalive.send_if_due(writer.transport)
         await asyncio.sleep(RETRY)
 
 

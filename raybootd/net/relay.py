@@ -6,7 +6,8 @@ import socket
 import ssl
 from typing import Any, cast
 
-HOST = "127.0.0.2"
+from raybootd.net.keepalive import Keepalive
+
 CONNECT_TIMEOUT = 2.0
 # A caller that finds no target is kept waiting, since gRPC backs off for longer after each refusal.
 HOLD = 15.0
@@ -42,8 +43,8 @@ class _Half(asyncio.Protocol):
 
 
 class Relay:
-    def __init__(self, hold: float = HOLD) -> None:
-        self._hold = hold
+    def __init__(self, hold: float = HOLD, is_http: bool = False) -> None:
+        self._hold, self._is_http = hold, is_http
         # To end TLS here and begin it again: the contexts toward the callers, and toward the target.
         self.tls: tuple[ssl.SSLContext, ssl.SSLContext] | None = None
         self._target: tuple[str, int] | None = None
@@ -72,8 +73,10 @@ class Relay:
 
     async def _connect(self, caller: "_Caller") -> None:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._hold
+        deadline, keepalive = loop.time() + self._hold, Keepalive()
         while loop.time() < deadline:
+            if self._is_http and caller.has_sent(b" HTTP/1.1\r\n"):
+                keepalive.send_if_due(caller.transport)
             target, pointed = self._target, self._pointed
             if target and (sock := await _dial(target, pointed)):
                 tls: dict[str, Any] = {"ssl": self.tls[1], "server_hostname": target[0]} if self.tls else {}
@@ -124,6 +127,9 @@ class _Caller(_Half):
         else:
             self._early.append(data)
             self.transport.pause_reading()
+
+    def has_sent(self, text: bytes) -> bool:
+        return any(text in data for data in self._early)
 
     def start(self) -> None:
         assert self.other

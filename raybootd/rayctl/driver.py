@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 
-from raybootd.rayctl import driver_exit, environment, internals
+from raybootd.rayctl import environment, internals
 
 
 def join(variables: Mapping[str, str]) -> dict[str, str | None]:
@@ -23,8 +23,6 @@ def adopt(variables: Mapping[str, str | None]) -> dict[str, str | None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if variables.get("RAY_USE_TLS"):
-        driver_exit.install()
     if "ray" in sys.modules:
         if limits := internals.limits((internals.SWITCHING_CLUSTERS,)):
             warnings.warn(f"raybootd: {limits[0]}", stacklevel=2)

@@ -1,5 +1,6 @@
 """The variables that Ray's processes and its drivers get."""
 
+import functools
 import os
 import platform
 import re
@@ -7,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from raybootd import patches
 from raybootd.config import secret, service_links
 from raybootd.config.plan import Plan
 from raybootd.core.protocol.messages import Compatibility
@@ -14,9 +16,10 @@ from raybootd.core.protocol.silence import RAY_SILENCE_LIMIT
 from raybootd.errors import UsageError
 from raybootd.host import devices, limits, proxies
 from raybootd.launchers import PER_TASK
-from raybootd.rayctl import arguments, internals, tls_files
+from raybootd.patches import table
+from raybootd.patches.job import user
+from raybootd.rayctl import internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
-from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, early_calls, placement, teardown, user
 
 LARGE_CLUSTER = 100
 
@@ -24,7 +27,8 @@ LARGE_CLUSTER = 100
 STALE = re.compile(
     r"RAY_(ADDRESS|API_SERVER_ADDRESS|DASHBOARD_ADDRESS|REDIS_ADDRESS|AUTH_(MODE|TOKEN|TOKEN_PATH)|auth_mode|GCS_SERVER_PORT"
     r"|gcs_storage(_path)?|external_storage_namespace|ENABLE_WINDOWS_OR_OSX_CLUSTER|OVERRIDE_NODE_ID_FOR_TESTING"
-    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER)|RAYBOOTD_WITHOUT_NODE"
+    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER)"
+    r"|RAYBOOTD_(WITHOUT_NODE|IN_JOB|EARLY_IMPORTS|EARLY_PATH|AGENT_SOCKET|ENDS_DEAD_CALLS)"
 )
 
 
@@ -77,6 +81,31 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     return env | {"PATH": os.pathsep.join(path if ours in path else [ours, *path])}
 
 
+def chosen_patches(plan: Plan) -> table.Choice:
+    return _choose_patches(plan.settings.patches)
+
+
+@functools.cache
+def _choose_patches(setting: tuple[str, ...] | None) -> table.Choice:
+    return table.choose(setting, internals.release(ray_version()), internals.is_in_source)
+
+
+def job_patches(plan: Plan) -> list[str]:
+    """The names of those that are on, and that this cluster has a use for."""
+    s = plan.settings
+    needed = {
+        "twins": s.warm_start,
+        "preload": s.preload,
+        "bare-head": s.head_store,
+        "train-checkpoints": s.requeue,
+    }
+    return [name for name in chosen_patches(plan).names if needed.get(name, True)]
+
+
+def preload(plan: Plan) -> tuple[str, ...]:
+    return plan.settings.preload if "preload" in job_patches(plan) else ()
+
+
 def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     """What any process needs to be let in, and to live through the faults that the cluster does."""
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token} if token else {"RAY_AUTH_MODE": "disabled"}
@@ -86,10 +115,8 @@ def access(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     defaults = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_gcs_rpc_server_reconnect_timeout_s": str(int(outage))}
     # Ray Train learns of a failed worker only at its next poll, which by default comes every 2 s.
     defaults |= {} if _is_large(plan) else {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
-    env |= coroutines.VARIABLES | teardown.VARIABLES
-    env |= dead_calls.VARIABLES | (placement.VARIABLES if plan.settings.head_store else {})
-    env |= early_calls.VARIABLES if plan.mode == "run" and arguments.has_dashboard(plan) else {}
-    env |= checkpoints.VARIABLES if plan.settings.requeue else {}
+    if names := job_patches(plan):
+        env[patches.ENABLED] = ",".join(names)
     return env | _unless_set(defaults)
 
 
@@ -97,7 +124,8 @@ def for_address(address: str, interface: str | None, head: str, direct: Sequence
     """Keep libraries from guessing another address than Ray's, and a proxy from coming between nodes."""
     env = _unless_set({"GLOO_SOCKET_IFNAME": interface} if interface else {})
     env |= devices.put_right(address, interface)
-    return env | proxies.variables(os.environ, [address, head, *direct])
+    # With the head last, the list is the same under any head that it has already, and twins stay good.
+    return env | proxies.variables(os.environ, [address, *direct, head])
 
 
 def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
@@ -107,6 +135,8 @@ def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     tuning = {"RAY_health_check_failure_threshold": str(int(plan.settings.silence_timeout))} if slow else {}
     # From a network file system Ray's own agents can take minutes to start.
     tuning["RAY_agent_register_timeout_ms"] = "300000"
+    # A worker registers only after --preload. Ray would end a slow one after a minute, and start the next.
+    tuning |= {"RAY_worker_register_timeout_seconds": "900"} if preload(plan) else {}
     # Or Prometheus would need the token, with which it could run code.
     tuning["RAY_AUTH_SKIP_METRICS"] = "1"
     if _is_large(plan):

@@ -19,6 +19,8 @@ class Orders(Struct, frozen=True):
     format: int = FORMAT
     # A command waits for this Ray, and comes before what it may never need.
     command_first: bool = False
+    # Without the patch `quick-start`.
+    plain: bool = False
 
 
 class Exit(Struct, frozen=True):

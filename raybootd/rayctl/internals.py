@@ -1,6 +1,7 @@
 """The list of what raybootd uses of Ray beyond its documented interface, and of what each piece is for.
 
-The names by which the work is read are spelled out in `work.names`, and are taken in from there.
+The names by which the work is read are spelled out in `work.names`, and are taken in from there. What the job's
+patches wrap is in `patches.table`.
 `python -m raybootd.rayctl.internals` prints what the installed Ray lacks. Tests check that raybootd's code
 uses nothing that is not listed here, and that the tested Rays have all of it.
 """
@@ -14,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from raybootd.patches import table
+from raybootd.patches.table import NEWEST_TESTED, OLDEST_TESTED
 from raybootd.rayctl.work import names as work
 
-OLDEST_TESTED = (2, 52)
-NEWEST_TESTED = (2, 61)
 # The first Ray with a RocksDB store for GCS.
 STORE_SINCE = (2, 57)
 
@@ -58,8 +59,6 @@ SETUP_WORKER = "_private/workers/setup_worker.py"
 DEFAULT_WORKER = "_private/workers/default_worker.py"
 CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
 ALLOCATOR = "libjemalloc.so"
-# A function in Ray's library. Where `driver_exit` cannot find it, gRPC's own warning says so.
-EXIT_WAIT = "_Z35grpc_wait_for_shutdown_with_timeout"
 
 # gRPC methods. Whether GCS has one shows when it is called; `rpc` says what happens without it.
 CHECK_ALIVE = "/ray.rpc.NodeInfoGcsService/CheckAlive"
@@ -69,7 +68,7 @@ GET_RESOURCE_STATE = "/ray.rpc.autoscaler.AutoscalerStateService/GetClusterResou
 DRAIN_NODE = "/ray.rpc.autoscaler.AutoscalerStateService/DrainNode"
 
 ADAPTED_NODE = Feature(
-    "plain `ray start` is used: it starts more slowly, and restarts as a whole when any of its processes ends",
+    table.QUICK_START.without,
     (
         "ray.scripts.scripts:cli",
         *_of(
@@ -211,11 +210,9 @@ WORK = Feature(
         *_in("dashboard/modules/job/common.py", "job_info_", "job_actor_", work.SUBMISSION_METADATA),
     ),
 )
-USERS = Feature("a job's user is not known", (work.JOB_CONFIG, work.SUBMIT_JOB))
-LOST_HOSTS = Feature("a task on a lost host may wait for six minutes", (work.CONNECT, work.SESSION_FOLDER))
 OFF_THE_HEAD = Feature(
-    "with --head-store, a handover may end submitted jobs and actors that ask for no CPU",
-    (work.PLACE_SUPERVISOR, work.CREATE_ACTOR, work.DRAINING_NODES),
+    "with --head-store, a handover may end submitted jobs",
+    (*table.BY_NAME["bare-head-agent"].targets, work.DRAINING_NODES),
     since=STORE_SINCE,
 )
 TRAIN_STEPS = Feature(
@@ -226,30 +223,16 @@ TRAIN_STEPS = Feature(
     ),
 )
 TRAIN_NOTICE = Feature(
-    "under --requeue, Ray Train may hear no notice, or wait out its grace after it has saved",
-    (work.REGISTER_CHECKPOINT, work.PYTHON_KV_PUT),
-    _in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
+    "under --requeue, Ray Train may hear no notice",
+    texts=_in("train/v2/_internal/execution/preemption.py", work.DRAIN_WATCHER),
     since=(2, 61),
 )
-TRAIN_TEARDOWN = Feature(
-    "Ray Train waits for a group of which a worker has died",
-    (work.TORCH_TEARDOWN,),
-    (
-        *_in("train/constants.py", work.TEARDOWN_VARIABLE),
-        *_in("train/v2/_internal/execution/worker_group/worker_group.py", work.LAST_POLL, work.DEAD_WORKER),
-    ),
-    since=(2, 61),
-)
-EARLY_CALLS = Feature("an early call to the state API may time out", (work.STATE_REQUEST,))
-COROUTINES = Feature(
-    "`stacks` shows no coroutines", (work.NEW_EVENT_LOOP,), _in("_raylet.so", "AsyncIO Thread")
-)
+COROUTINES = Feature("`stacks` shows no coroutines", texts=_in("_raylet.so", "AsyncIO Thread"))
 WARM_STARTS = Feature(
     "workers start cold",
-    ("ray._raylet:Config.initialize",),
-    (
-        *_in(DEFAULT_WORKER, "main_loop"),
-        *_in("_private/ray_constants.py", ":job_id:", ":actor_name:"),
+    texts=(
+        *_in(DEFAULT_WORKER, "main_loop", "--node-id"),
+        *_in("_private/ray_constants.py", ":actor_name:", "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"),
         *_in(SETUP_WORKER, "--serialized-runtime-env-context", "--language"),
     ),
 )
@@ -287,12 +270,8 @@ FEATURES = (
     ENCRYPTED_AGENT,
     SWITCHING_CLUSTERS,
     GCS_CLIENTS,
-    USERS,
-    LOST_HOSTS,
     OFF_THE_HEAD,
     TRAIN_NOTICE,
-    TRAIN_TEARDOWN,
-    EARLY_CALLS,
     COROUTINES,
 )
 
@@ -311,6 +290,7 @@ VARIABLES = (
     "RAY_JOB_ID",
     "RAY_memory_usage_threshold",
     "RAY_AUTH_SKIP_METRICS",
+    "RAY_TRAIN_CALLBACKS",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S",
     "RAY_agent_register_timeout_ms",
     "RAY_gcs_max_active_rpcs_per_handler",
@@ -326,6 +306,7 @@ VARIABLES = (
     "RAY_health_check_timeout_ms",
     "RAY_num_server_call_thread",
     "RAY_object_spilling_directory",
+    "RAY_worker_register_timeout_seconds",
 )
 
 
@@ -336,7 +317,8 @@ def _file(name: str) -> Path | None:
 
 def source(module: str) -> str | None:
     """That module of Ray's as text, without importing Ray; None if there is no such Python file."""
-    file = _file(f"{module.removeprefix('ray.').replace('.', '/')}.py")
+    path = Path(*module.split(".")[1:])
+    file = _file(f"{path}.py") or _file(f"{path}/__init__.py")
     return file.read_text() if file else None
 
 

@@ -1,53 +1,6 @@
-"""Ray's script that applies a runtime environment, followed by `node_variables.restore`.
+"""A raylet that release 0.3 started runs this path for its workers, also after the upgrade. Delete it after 0.4."""
 
-The raylet runs this file by its path, and knows it by its name. Ray's script imports all of Ray to set a few
-variables, and the worker then imports it again. So the usual case is done here, without that.
-"""
-
-import argparse
-import importlib.util
-import json
-import os
-import runpy
-import shlex
-import sys
-from pathlib import Path
-from typing import Any
-
-
-def plain_start(arguments: list[str]) -> tuple[dict[str, str], list[str]] | None:
-    """The variables to set and the words to run, as Ray would have them. None if there is more to do than that."""
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--serialized-runtime-env-context", dest="context")
-    parser.add_argument("--language")
-    options, rest = parser.parse_known_args(arguments)
-    context = {name: value for name, value in json.loads(options.context or "{}").items() if value}
-    env, prefix = context.pop("env_vars", {}), context.pop("command_prefix", [])
-    python = context.pop("py_executable", sys.executable)
-    if context or options.language != "PYTHON" or any("$" in value for value in env.values()):
-        return None
-    return env, ["bash", "-c", " ".join([*prefix, "exec", python, *map(shlex.quote, rest)])]
-
+from raybootd.patches.job.setup_worker import main
 
 if __name__ == "__main__":
-    ray = importlib.util.find_spec("ray")
-    assert ray and ray.origin
-    script = Path(ray.origin).with_name("_private") / "workers" / "setup_worker.py"
-    # As if Python had been started on that script, and not in this folder.
-    sys.path[:1] = (
-        [str(script.parent)] if Path(sys.path[0]) == Path(__file__).resolve().parent else sys.path[:1]
-    )
-
-    from raybootd.rayctl import internals, node_variables
-
-    own, become = dict(os.environ), os.execvp
-
-    def become_worker(*arguments: Any, **options: Any) -> None:
-        node_variables.restore(os.environ, own)
-        become(*arguments, **options)
-
-    if internals.installed() <= internals.NEWEST_TESTED and (plain := plain_start(sys.argv[1:])):
-        os.environ.update(plain[0])
-        become_worker("bash", plain[1])
-    os.execvp = become_worker  # type: ignore[assignment]
-    runpy.run_path(str(script), run_name="__main__")
+    main()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from raybootd import consent
+from raybootd import patches
 from raybootd.config import secret, service_links
 from raybootd.config.load import suggestion
 from raybootd.config.plan import Plan
@@ -13,9 +13,10 @@ from raybootd.host import devices
 from raybootd.host.checks import Finding
 from raybootd.keeper.tree import OWNER
 from raybootd.launchers import slurm
-from raybootd.rayctl import no_node
-from raybootd.rayctl.node_variables import MARK
-from raybootd.rayctl.work import checkpoints, coroutines, dead_calls, placement, user
+from raybootd.patches.job import consent, no_node, user
+from raybootd.patches.job.node_variables import MARK
+from raybootd.patches.job.warm import variables as warm
+from raybootd.rayctl import environment
 
 _REPLACED = {
     "RAY_REDIS_ADDRESS": "give --head-store to keep Ray's tables",
@@ -45,10 +46,10 @@ _OWN_VARIABLES = (
         )
     ),
     user.VARIABLE,
-    *checkpoints.VARIABLES,
-    *coroutines.VARIABLES,
-    *dead_calls.VARIABLES,
-    *placement.VARIABLES,
+    patches.ENABLED,
+    patches.PRELOAD,
+    warm.AGENT,
+    warm.FOLDERS,
     no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )
@@ -59,6 +60,10 @@ def surprises(plan: Plan, environ: Mapping[str, str], temp: Path | None) -> list
     for key in _ONLY_UNDER_RUN if plan.mode == "serve" else ():
         if getattr(plan.settings, key) != getattr(Settings(), key):
             found.append((f"{flag(key)} has no effect under `serve`", "it is a setting of `run`"))
+    if remark := environment.chosen_patches(plan).remark:
+        found.append((remark, "upgrade raybootd"))
+    elif plan.settings.preload and not environment.preload(plan):
+        found.append(("--preload has no effect, since --patches leaves out `preload`", "add it there"))
     wished = environ.get("RAY_TMPDIR")
     if wished and temp and not temp.resolve().is_relative_to(Path(wished).resolve()):
         text = f"RAY_TMPDIR={wished} is not a writable folder on a local disk, so Ray's files go to {temp}"

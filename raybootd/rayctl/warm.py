@@ -5,51 +5,38 @@ import contextlib
 import functools
 import hashlib
 import importlib.util
-import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from raybootd.core.protocol import ray_names
 from raybootd.rayctl import internals
 from raybootd.rayctl.rpc import Rpc
 from raybootd.rayctl.work import names
 from raybootd.rayctl.work.connection import Connection
 from raybootd.rayctl.work.tables import is_set
-from raybootd.warm.library import is_standard
 
 JOB_VARIABLE = "RAY_JOB_ID"
-TRAIN_WORKER = names.TRAIN_WORKER
-# These compute nothing of the user's, and start together with Ray Train's workers.
-HELPERS = (
-    "SynchronizationActor",
-    "PlacementGroupCleaner",
-    "DatasetManager",
-    "_AutoscalingCoordinatorActor",
-    names.DRAIN_WATCHER,
-)
+SETUP_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+# The classes that Ray Train starts.
+OF_TRAIN = (names.TRAIN_WORKER, "TrainController", *ray_names.TRAIN_HELPERS)
+# Helpers that Ray starts once for a job, or for the whole cluster.
+NEVER_RESTARTED = ray_names.OTHER_HELPERS
 # A large job has thousands that wait. That many of them show what kinds there are.
 MOST_WAITING = 64
 WAITING_LIMIT = 1.0
 _MEMORY_MARK = "RAY_memory_usage_threshold"
-_NAMESPACE = b"raybootd-warm"
-_ACTOR = re.compile(rb"^:job_id:(\w+)$.*?^:actor_name:(.*?)$", re.MULTILINE | re.DOTALL)
-_CPU = re.compile(r"CPU(_group_\w+)?")
-_SLOW_PARTS = re.compile(r"ray\.(air|data|llm|rllib|serve|train|tune)\b")
-
-
-class _Import(Protocol):
-    @property
-    def module(self) -> str: ...
+_NAMESPACE = b"raybootd-twins"
+_ACTOR = re.compile(rb"^:actor_name:(\w+)", re.MULTILINE)
 
 
 class WaitingActor(NamedTuple):
-    actor_class: str
-    # What Ray will set OMP_NUM_THREADS to.
-    threads: str
-    # The id of the process that has made it.
-    owner: str = ""
+    class_name: str
+    is_helper: bool
+    # Ray itself starts it again, for its `max_restarts`.
+    is_restarting: bool
 
 
 @functools.cache
@@ -66,70 +53,75 @@ def memory_mark() -> float:
     return 0.95
 
 
-def is_worth_a_twin(imports: Iterable[_Import]) -> bool:
-    """Ray's core and the standard library alone take too little time for a twin's memory."""
-    modules = (one.module for one in imports if not is_standard(one.module))
-    return any(module.partition(".")[0] != "ray" or _SLOW_PARTS.match(module) for module in modules)
+def node_id_of(argv: Sequence[str]) -> str:
+    """From a worker's arguments."""
+    return next((word.partition("=")[2] for word in argv if word.startswith("--node-id=")), "")
 
 
-def run_of(waiting: Iterable[WaitingActor]) -> str:
-    """The run of Ray Train that those actors are for, as its controller's id. Empty unless there is just one."""
-    owners = {actor.owner for actor in waiting if actor.actor_class == TRAIN_WORKER}
-    return owners.pop() if len(owners) == 1 else ""
-
-
-def folder_of_runs(ray_logs: Path) -> Path:
-    """Ray Train moves each worker into its run's folder in there, before it loads the training function."""
-    return ray_logs.resolve().with_name("artifacts")
-
-
-def actor_of(pid: int, ray_logs: Path) -> tuple[str, str] | None:
-    """The job and the class, which Ray writes at the top of an actor's output. It blocks."""
+def actor_class_of(pid: int, ray_logs: Path) -> str | None:
+    """Ray writes it at the top of an actor's output. It blocks."""
     with contextlib.suppress(OSError):
         output = Path(f"/proc/{pid}/fd/1").readlink()
         # With rotation, its output is a pipe.
         for log in [output] if output.is_absolute() else ray_logs.glob(f"worker-*-{pid}.out"):
             with log.open("rb") as file:
                 if found := _ACTOR.search(file.read(1 << 16)):
-                    return found[1].decode(), found[2].decode(errors="replace")
+                    return found[1].decode()
     return None
+
+
+async def _actors(connection: Connection, job: str, state: str) -> Sequence[Any]:
+    filters = {"job_id": bytes.fromhex(job), "state": state}
+    reply = await connection.call(names.GET_ACTORS, WAITING_LIMIT, limit=MOST_WAITING, filters=filters)
+    return list(reply.actor_table_data)
 
 
 async def waiting_actors(server: Rpc, job: str, node_id: str) -> list[WaitingActor]:
     """Those of that job for which this node's raylet may be starting a worker. Raises RayError."""
     connection = Connection(server)
-    replies = await asyncio.gather(
-        *(
-            connection.call(
-                names.GET_ACTORS,
-                WAITING_LIMIT,
-                limit=MOST_WAITING,
-                filters={"job_id": bytes.fromhex(job), "state": state},
-            )
-            for state in ("PENDING_CREATION", "RESTARTING")
-        )
+    new, again = await asyncio.gather(
+        *(_actors(connection, job, one) for one in ("PENDING_CREATION", "RESTARTING"))
     )
-    is_whole = all(len(reply.actor_table_data) < MOST_WAITING for reply in replies)
-    # One whose constructor runs is still pending, but has its worker.
-    rows = (row for reply in replies for row in reply.actor_table_data if not is_set(row.address.worker_id))
-    return [_waiting(row) for row in rows if not is_whole or row.address.node_id.hex() == node_id]
+    is_whole = max(len(new), len(again)) < MOST_WAITING and bool(node_id)
+    return [
+        WaitingActor(row.class_name, ray_names.is_helper(_module(row), row.class_name), rows is again)
+        for rows in (new, again)
+        for row in rows
+        # One whose constructor runs is still pending, but has its worker.
+        if not is_set(row.address.worker_id) and (not is_whole or row.address.node_id.hex() == node_id)
+    ]
 
 
-def _waiting(row: Any) -> WaitingActor:
-    cpus = (amount for name, amount in row.required_resources.items() if _CPU.fullmatch(name))
-    threads = max(1, math.floor(max(cpus, default=1)))
-    return WaitingActor(row.class_name, str(threads), row.owner_address.worker_id.hex())
+def _module(row: Any) -> str:
+    return str(row.function_descriptor.python_function_descriptor.module_name)
 
 
-async def read_recipes(connection: Connection, known_version: bytes) -> tuple[bytes, bytes | None]:
-    """Their version, and their text unless that is the known one. Raises RayError."""
-    version = (await connection.values(_NAMESPACE, ["version"])).get("version", b"")
+async def is_restart(server: Rpc, job: str, waiting: Sequence[WaitingActor]) -> bool:
+    """Whether one of the user's waiting actors takes the place of one that has died. Raises RayError."""
+    own = [actor for actor in waiting if not actor.is_helper]
+    if any(actor.is_restarting for actor in own):
+        return True
+    dead = {row.class_name for row in await _actors(Connection(server), job, "DEAD")}
+    return any(actor.class_name in dead for actor in own)
+
+
+async def read_board(connection: Connection, known_version: bytes) -> tuple[bytes, bytes | None, list[str]]:
+    """Its version, its text unless that is the known one, and the jobs that have ended. Raises RayError."""
+    found = await connection.values(_NAMESPACE, ["version", "ended"])
+    version, ended = found.get("version", b""), found.get("ended", b"").decode(errors="replace").split()
     if version == known_version:
-        return version, None
-    text = (await connection.values(_NAMESPACE, ["recipes"])).get("recipes", b"")
-    return version, text
+        return version, None, ended
+    return version, (await connection.values(_NAMESPACE, ["board"])).get("board", b""), ended
 
 
-async def write_recipes(connection: Connection, text: bytes) -> None:
-    for key, value in ((b"recipes", text), (b"version", hashlib.sha256(text).digest())):
-        await connection.call(names.KV_PUT, namespace=_NAMESPACE, key=key, value=value, overwrite=True)
+async def write_board(connection: Connection, text: bytes) -> None:
+    await _put(connection, b"board", text)
+    await _put(connection, b"version", hashlib.sha256(text).digest())
+
+
+async def write_ended_jobs(connection: Connection, jobs: Sequence[str]) -> None:
+    await _put(connection, b"ended", " ".join(jobs).encode())
+
+
+async def _put(connection: Connection, key: bytes, value: bytes) -> None:
+    await connection.call(names.KV_PUT, namespace=_NAMESPACE, key=key, value=value, overwrite=True)

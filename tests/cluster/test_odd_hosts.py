@@ -182,7 +182,7 @@ def test_a_node_short_of_gpus_is_refused_a_spare_steps_in_and_a_restart_waits_fo
     net[2].kill("raylet")
     agents[2].says("starting Ray again")
     time.sleep(3)
-    assert not any("raybootd.rayctl.starter" in line for line in net[2].processes().values())
+    assert not any("raybootd.patches.node.starter" in line for line in net[2].processes().values())
     (net.folder / "holder").unlink()
     net.until_ready(nodes=2)
 
@@ -217,7 +217,7 @@ def test_a_driver_starts_though_workers_take_longer_than_the_raylet_waits_for_th
 
 def test_a_ray_without_the_expected_internals_is_started_plainly(hosts):
     (host,) = net = hosts(1)
-    change = "import sys\nif 'raybootd.rayctl.starter' in sys.orig_argv:\n"
+    change = "import sys\nif 'raybootd.patches.node.starter' in sys.orig_argv:\n"
     change += "    from ray._private import services\n    del services.RAYLET_EXECUTABLE\n"
     (net.folder / "sitecustomize.py").write_text(change)
     agent = host.start(
@@ -236,7 +236,7 @@ def test_a_ray_without_the_expected_internals_is_started_plainly(hosts):
 
 def test_with_a_moved_module_a_local_cluster_works_keeps_the_dashboards_home_and_says_what_is_off(hosts):
     (host,) = net = hosts(1)
-    change = "import sys\nif 'raybootd.rayctl.starter' in sys.orig_argv:\n    sys.modules['ray._private.node'] = None\n"
+    change = "import sys\nif 'raybootd.patches.node.starter' in sys.orig_argv:\n    sys.modules['ray._private.node'] = None\n"
     (net.folder / "sitecustomize.py").write_text(change)
     env = {"PYTHONPATH": f"{net.folder}:{net.env.get('PYTHONPATH', '')}"}
     agent = host.start(RAYBOOTD, "serve", "--local", "2", *SMALL, env=env)

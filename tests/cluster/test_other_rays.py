@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from raybootd.patches import table
 from raybootd.rayctl import internals
 from tests.conftest import lacking
 from tests.hosts import JOBS, ROOT, SMALL, until
@@ -23,7 +24,7 @@ def test_condas_python_has_each_system_call_that_the_source_names():
 
 
 @pytest.mark.parametrize(
-    ("name", "release"), [("oldest", internals.OLDEST_TESTED), ("newest", internals.NEWEST_TESTED)]
+    ("name", "release"), [("oldest", table.OLDEST_TESTED), ("newest", table.NEWEST_TESTED)]
 )
 def test_a_job_a_killed_raylet_and_each(hosts, name, release):
     programs = ROOT / ".tools" / f"ray-{name}" / "bin"

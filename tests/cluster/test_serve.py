@@ -102,9 +102,11 @@ def test_a_driver_is_refused_with_the_ways_that_work_unless_its_host_runs_a_node
     )
     for host in (net.login, net[3]):
         refused = host.raybootd(*line, "python", "-c", driver.format(""), check=False)
-        assert (refused.returncode, refused.stderr.count("\n")) == (69, 1), refused.stderr
-        assert f"{host.name} runs no node" in refused.stderr
-    address = re.search(r'ray.init\((".*")\)', refused.stderr)[1]
+        assert refused.returncode == 1, refused.stderr
+        assert refused.stderr.splitlines()[-1].startswith(
+            f"ConnectionError: raybootd: {host.name} runs no node"
+        )
+    address = re.search(r'ray.init\((".*")\)', refused.stderr.splitlines()[-1])[1]
     assert "42" in net[3].raybootd(*line, "python", "-c", driver.format(address)).stdout.split()
     assert "42" in net[3].raybootd(*line, "ray", "job", "submit", "--", "expr", "40", "+", "2").stdout.split()
     assert "42" in net[2].raybootd(*line, "python", "-c", driver.format("")).stdout.split()

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from raybootd.core.protocol.jobs import ObservedJob
-from raybootd.rayctl.work import user
+from raybootd.patches.job import user
 from tests.conftest import need_store, open_net
 from tests.hosts import JOBS, RAYBOOTD, until
 

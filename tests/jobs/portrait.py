@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 
@@ -17,6 +18,9 @@ def portrait():
     main = sys.modules["__main__"]
     return before | {
         "copied": slow.COPIED,
+        "its import saw": slow.SAW,
+        "first in line to be killed": Path("/proc/self/oom_score_adj").read_text(),
+        "frames": [frame.name for frame in traceback.extract_stack()],
         "version": slow.VERSION,
         "own pid": os.getpid() == slow.PID,
         "set by it": os.environ.get("SLOW_WAS_HERE"),

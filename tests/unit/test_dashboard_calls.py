@@ -13,9 +13,12 @@ import aiohttp
 import pytest
 from aiohttp import test_utils, web
 
+from raybootd import patches
 from raybootd.net import forward
-from raybootd.rayctl import children, dashboard_calls, internals
-from raybootd.rayctl.dashboard_calls import FORWARD_TO, VARIABLE
+from raybootd.patches.job import setup_worker
+from raybootd.patches.node import children, dashboard_calls
+from raybootd.patches.node.dashboard_calls import FORWARD_TO, VARIABLE
+from raybootd.rayctl import internals
 
 CALLS = """
 import asyncio, json, sys, aiohttp
@@ -87,7 +90,8 @@ class TestRaysChildren:
         assert VARIABLE in adapted("python", "renamed_dashboard_main.py")[1]
         assert VARIABLE not in adapted("python", "-m", internals.CLIENT_SERVER)[1]
 
-    def test_the_raylets_agent_encrypts_and_its_workers_are_left_alone(self, adapted):
+    def test_the_raylets_agent_encrypts_and_its_workers_are_left_alone(self, adapted, monkeypatch):
+        monkeypatch.setenv(patches.ENABLED, "worker-variables")
         (_, worker, agent), env = adapted("raylet", self.WORKER, f"{internals.AGENT_COMMAND}python agent.py")
         assert VARIABLE not in env
         assert shlex.split(agent.partition("=")[2])[1:] == [
@@ -96,8 +100,11 @@ class TestRaysChildren:
             "python",
             "agent.py",
         ]
-        ours = children.__file__.replace("children.py", "setup_worker.py")
-        assert shlex.split(worker.partition("=")[2]) == ["/a b/python", ours, "worker.py"]
+        assert shlex.split(worker.partition("=")[2]) == ["/a b/python", setup_worker.__file__, "worker.py"]
+        monkeypatch.delenv(patches.ENABLED)
+        assert (
+            adapted("raylet", self.WORKER, f"{internals.AGENT_COMMAND}python agent.py")[0][1] == self.WORKER
+        )
 
     def test_a_raylet_whose_agent_is_not_found_does_not_start(self, adapted):
         with pytest.raises(SystemExit, match="cannot be encrypted"):

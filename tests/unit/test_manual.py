@@ -11,8 +11,9 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_tables_of_commands_and_settings_are_current():
-    assert generate.page() == generate.PAGE.read_text(), "run `make docs`"
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_the_tables_that_come_from_the_code_are_current(page):
+    assert generate.page(page) == page.read_text(), "run `make docs`"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

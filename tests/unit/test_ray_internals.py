@@ -12,12 +12,13 @@ from pathlib import Path
 import grpc
 import pytest
 
-from raybootd.rayctl import arguments, driver_exit, internals, rpc, tls_files
+from raybootd.patches import table
+from raybootd.rayctl import arguments, internals, rpc, tls_files
 from raybootd.rayctl.work import names
 from tests.conftest import need_module
 from tests.hosts import ROOT
 
-RAYCTL = ROOT / "raybootd" / "rayctl"
+RAYCTL, PATCHES = ROOT / "raybootd" / "rayctl", ROOT / "raybootd" / "patches"
 LISTED = {
     name.rpartition(":")[2].rpartition(".")[2] for feature in internals.FEATURES for name in feature.names
 }
@@ -28,23 +29,25 @@ NOT_INTERNAL = {
     *(f"RAY_AUTH_{name}" for name in ("MODE", "TOKEN", "TOKEN_PATH")),
     *("RAY_TMPDIR", "RAY_USAGE_STATS_ENABLED", tls_files.SWITCH, *tls_files.FILES),
     "sitecustomize",
+    "__init__",
 }
 
 
-def test_only_rayctl_imports_what_is_private():
+def test_only_rayctl_and_the_patches_import_what_is_private():
     private = re.compile(r"^\s*(from|import) ray\b[.\w]*(\._| import .*\b_|\.scripts)", re.MULTILINE)
     users = {file.parent for file in ROOT.glob("raybootd/**/*.py") if private.search(file.read_text())}
-    assert users == {RAYCTL}
+    assert users == {RAYCTL, PATCHES / "job", PATCHES / "node"}
 
 
 def test_every_private_name_in_use_is_listed():
     owners = (
         r"\b(?:services|ray_constants|_raylet|Config|AuthenticationTokenLoader|instance\(\)|gcs|super\(\))"
     )
-    sources = [file.read_text() for file in RAYCTL.glob("*.py") if file.name != "internals.py"]
-    used = {name for source in sources for name in re.findall(rf"{owners}\.(?!__)(\w+)", source)}
+    files = [*RAYCTL.glob("*.py"), *PATCHES.glob("*/**/*.py")]
+    sources = [file.read_text() for file in files if file.name != "internals.py"]
+    used = {name for source in sources for name in re.findall(rf"{owners}\.(?!__|pyx)(\w+)", source)}
     # All that the adapted node uses of itself, and does not define.
-    adapted = ast.parse((RAYCTL / "adapted_node.py").read_text())
+    adapted = ast.parse((PATCHES / "node" / "adapted_node.py").read_text())
     (node,) = (item for item in adapted.body if isinstance(item, ast.ClassDef))
     defined = {item.name if isinstance(item, ast.FunctionDef) else item.target.id for item in node.body}
     constructor = next(item for item in node.body if getattr(item, "name", "") == "__init__")
@@ -75,8 +78,8 @@ def literals():
         (r"/api/[\w/]+", ""),
         (r"ray::\w+|ray-dashboard", ""),
         (r"session_latest|ray_current_cluster|ray_bootstrap\w+", ""),
-        (r"\w+(?=\\?\.py\b)", "rayctl"),
-        (r"--\w+_\w+=|--(?:node-id|listen-port)=", "rayctl testing"),
+        (r"\w+(?=\\?\.py\b)", "rayctl patches"),
+        (r"--\w+_\w+=|--(?:node-id|listen-port)=", "rayctl patches testing"),
         (r"^RAY_[A-Za-z_]+[A-Za-z]$", ""),
     ],
     ids=["HTTP paths", "process titles", "files", "scripts", "the raylet's options", "variables"],
@@ -93,7 +96,7 @@ def test_every_word_of_rays_in_the_code_is_listed(kind, folders):
 
 
 def test_every_pattern_for_rays_sentences_is_listed():
-    files = [*RAYCTL.glob("*.py"), ROOT / "raybootd" / "jobs" / "each.py"]
+    files = [*RAYCTL.glob("*.py"), *PATCHES.glob("**/*.py"), ROOT / "raybootd" / "jobs" / "each.py"]
     calls = (
         node for file in files for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Call)
     )
@@ -122,13 +125,6 @@ def test_no_feature_is_left_out_of_the_checks():
     )
 
 
-def test_the_wait_at_a_drivers_exit_is_found_in_rays_library():
-    library = Path(importlib.util.find_spec("ray").origin).with_name("_raylet.so")
-    assert bool(driver_exit.find_wait(str(library))) == internals.has_text(
-        "_raylet.so:grpc_wait_for_shutdown"
-    )
-
-
 def test_every_python_name_that_the_work_needs_is_listed():
     used = {
         value for value in vars(names).values() if isinstance(value, str) and re.match(r"ray\.[\w.]+:", value)
@@ -154,7 +150,7 @@ def test_this_ray_has_all_of_it():
 
 def test_the_newest_tested_ray_is_the_locked_one():
     locked = re.search(r"^ray==(.*)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
-    assert internals.release(locked) == internals.NEWEST_TESTED
+    assert internals.release(locked) == table.NEWEST_TESTED
 
 
 def test_ray_knows_each_variable():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from raybootd.rayctl import spare_core
+from raybootd.patches.node import spare_core
 
 
 @pytest.mark.parametrize(

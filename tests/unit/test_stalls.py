@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from raybootd import consent
+from raybootd import patches
 from raybootd.core.protocol import stacks
 from raybootd.core.protocol.demand import Bundle, Capacity, Condition, Request, never_met
 from raybootd.core.protocol.stacks import Activity, Frame, Group, Sign, Stack
@@ -19,6 +19,7 @@ from raybootd.core.work.pace import Pace
 from raybootd.host.stacks import counters, descriptors, gpu, nccl, signs, watch
 from raybootd.host.stacks.processes import IDLE, JobProcess
 from raybootd.host.stacks.threads import Thread
+from raybootd.patches.job import consent
 from tests.conftest import need
 from tests.simulation.jobs import Job
 from tests.simulation.stories import ask, attempts, blame_hang_on, exits, formed, said
@@ -276,7 +277,7 @@ def test_a_process_that_cannot_be_read_is_listed_as_such():
     assert stacks.describe(group).startswith(f"1 worker on gpu01, pid {other.pid}, cannot be read: ")
 
 
-def test_under_yama_each_python_process_and_its_forks_consent_to_the_keeper(tmp_path):
+def test_under_yama_each_process_of_rays_and_its_forks_consent_to_the_keeper(tmp_path):
     """Few test machines have Yama, so this watches for the call that it would honour."""
     need("gcc")
     (tmp_path / "spy.c").write_text(
@@ -284,8 +285,9 @@ def test_under_yama_each_python_process_and_its_forks_consent_to_the_keeper(tmp_
     )
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", tmp_path / "spy.so", tmp_path / "spy.c"], check=True)
     env = os.environ | {"LD_PRELOAD": str(tmp_path / "spy.so"), consent.VARIABLE: "4242"}
+    env[patches.ENABLED] = "stack-access"
     ran = subprocess.run(
-        [sys.executable, "-c", "import os; os.fork() and os.wait()"], env=env, capture_output=True
+        [sys.executable, "-c", "import os, ray; os.fork() and os.wait()"], env=env, capture_output=True
     )
     assert set(ran.stdout.split()) == {b"4242"}
     assert len(ran.stdout.split()) >= 2

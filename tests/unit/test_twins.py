@@ -1,4 +1,4 @@
-"""Programs that try to tell a twin from a cold start. Each runs both ways, in real processes without Ray."""
+"""Programs that try to tell a twin of the command from a cold start. Each runs both ways, in processes without Ray."""
 
 import asyncio
 import json
@@ -6,44 +6,55 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from raybootd.agent.warm import choice, recipes, script, twins
-from raybootd.agent.warm.recipes import Import, Recipe
+from raybootd import patches
+from raybootd.agent import command_python
+from raybootd.agent.warm import advice, kinds, twins
+from raybootd.agent.warm.kinds import Board, Kind
+from raybootd.config import values
 from raybootd.keeper import spawn, tree
-from raybootd.rayctl.warm import WaitingActor
+from raybootd.patches.job.warm import variables
 from tests import libraries
 from tests.hosts import JOBS, until
 
 SHOW = "print(slow.VERSION, slow.COPIED)\n"
+SCRIPT, MODULE = ("job/program.py",), ("-m", "job.program")
 
 
 class Scene:
-    """A script, an installed library `slow`, and a twin that is told to import `imports`."""
+    """A program, an installed library `slow`, and a twin of the command under `--preload`."""
 
-    def __init__(self, folder, program, source=None, imports=("slow",)):
-        self.folder, self.said = folder, []
-        self.script = folder / "job" / "program.py"
-        self.script.parent.mkdir()
-        self.script.write_text(textwrap.dedent(program))
-        self.argv = [sys.executable, str(self.script), "an argument"]
-        packages = libraries.install(folder, source=source and textwrap.dedent(source))
-        self.env = os.environ | {"PYTHONPATH": f"{packages}:{JOBS}", tree.OWNER: f"job:{folder}"}
-        imports = tuple(Import(one) if isinstance(one, str) else one for one in imports)
-        python, arguments = (sys.executable,), ("an argument",)
-        self.wanted = twins.Wanted("k", "it", 1, python, str(self.script), arguments, self.env, imports)
-        self.twins = twins.Twins(folder, self.said.append)
+    def __init__(self, program, source=None, preload="slow", start=SCRIPT, arguments=("an argument",)):
+        self.folder, self.said = Path.cwd(), []
+        (self.folder / "job").mkdir(exist_ok=True)
+        (self.folder / "job" / "program.py").write_text(textwrap.dedent(program))
+        self.argv = [sys.executable, *start, *arguments]
+        self.env = os.environ | {
+            "PYTHONPATH": f"{libraries.install(self.folder, source=source)}:{JOBS}",
+            tree.OWNER: f"job:{self.folder}",
+            patches.ENABLED: "twins,preload",
+            patches.PRELOAD: preload,
+        }
+        self.env[patches.COMMAND] = folder = command_python.first_folder(self.argv, self.env)
+        env = variables.early(self.env, is_worker=False)
+        self.wanted = twins.Wanted(
+            key="k", title="it", count=1, argv=(*self.argv,), env=env, command_folder=folder
+        )
+        self.twins = twins.Twins(self.folder, self.said.append)
 
     async def make(self):
         """The twin, or None if it gave up."""
-        self.making = asyncio.create_task(self.twins.make(self.wanted))
+        twin = self.twins.begin_next([self.wanted])
+        self.making = asyncio.create_task(self.twins.make(twin))
         async with asyncio.timeout(120):
-            while not (self.making.done() or any(twin.ready for twin in self.twins.all)):
+            while not (self.making.done() or twin.ready):
                 await asyncio.sleep(0.01)
-        return next(iter(self.twins.all), None)
+        return twin if twin.ready else None
 
     def compare(self, meanwhile=lambda: None, **variables):
         """Asserts that both starts print the same. Returns that, and why the twin refused."""
@@ -61,169 +72,167 @@ class Scene:
                 return printed.read(), reasons[0]
 
         warm, reason = asyncio.run(through_twin())
-        cold = subprocess.run(self.argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        assert warm == cold.stdout
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        assert warm == subprocess.run(self.argv, env=env, process_group=0, **output).stdout
         return warm, reason
 
 
 @pytest.fixture(autouse=True)
-def patient_keeper(monkeypatch):
+def in_a_folder_with_a_patient_keeper(monkeypatch, tmp_path):
     monkeypatch.setattr(spawn, "TWIN_LIMIT", 30)
+    monkeypatch.chdir(tmp_path)
 
 
-def test_a_program_sees_the_same_in_a_twin_which_had_its_library_loaded(tmp_path):
-    program = f"""
-        import json, sys, time
+@pytest.mark.parametrize("start", [SCRIPT, MODULE, ("-u", "-X", "faulthandler", *SCRIPT)], ids=" ".join)
+def test_a_program_and_its_preloaded_library_see_the_same_in_a_twin(tmp_path, start):
+    program = """
+        import json, sys
         from portrait import portrait
-        began, seen = time.time(), portrait()
-        del seen["leads its group"]
-        print(json.dumps(seen | {{"words": [sys.argv, sys.orig_argv]}}, sort_keys=True))
-        if began > sys.modules["slow"].BEGAN:
-            open("{tmp_path}/early", "w")
+        print(json.dumps(portrait() | {"words": [sys.argv, sys.orig_argv]}, sort_keys=True))
+        with open("began", "a") as began:
+            print(sys.modules["slow"].BEGAN, file=began)
     """
-    printed, reason = Scene(tmp_path, program).compare(RAYBOOTD_ATTEMPT="2")
-    assert not reason
-    assert (tmp_path / "early").exists()
-    assert json.loads(printed.splitlines()[1])["variables"]["RAYBOOTD_ATTEMPT"] == "2"
+    handed_over = []
+    scene = Scene(program, start=start)
+    printed, reason = scene.compare(lambda: handed_over.append(time.time()), RAY_ADDRESS="a new head")
+    warm, cold = map(float, (tmp_path / "began").read_text().split())
+    assert (reason, warm < handed_over[0] < cold) == ("", True)
+    seen = json.loads(printed.splitlines()[1])
+    assert (seen["loaded"], seen["variables"]["RAY_ADDRESS"]) == (["slow"], "a new head")
 
 
 @pytest.mark.parametrize(
     ("program", "last_line"),
     [
-        ("import os; os.environ['SLOW_SETTING'] = 'late'; import slow;" + SHOW, "1 late"),
-        ("import os; print(os.environ.get('SLOW_WAS_HERE'))", "None"),
-        (
-            "import sys, importlib.util as u; print(bool(u.find_spec('slow')), 'slow' in sys.modules)",
-            "True False",
-        ),
-        ("import sys, os; sys.modules['slow'] = os; import slow; print(slow.__name__)", "os"),
+        ("import os; os.environ['SLOW_SETTING'] = 'late'; import slow;" + SHOW, "1 None"),
         ("import slow, importlib; print(importlib.reload(slow).VERSION)", "1"),
         ("import slow; raise KeyError(7)", "KeyError: 7"),
         ("import slow, atexit; atexit.register(print, 'at exit')", "at exit"),
         ("import slow; print(open('/proc/self/cmdline').read().split('\\0')[2])", "an argument"),
+        ("import os; print(len(os.listdir('/proc/self/fd')))", "4"),
         (
             "import slow, multiprocessing as m\ndef f(): print(slow.VERSION)\n"
             "if __name__ == '__main__': p = m.get_context('spawn').Process(target=f); p.start(); p.join()",
             "1",
         ),
         (
-            "import os, sys; folder = os.path.dirname(__file__) + '/own'; os.makedirs(folder, exist_ok=True)\n"
-            "open(folder + '/slow.py', 'w').write('VERSION = COPIED = 9'); sys.path.insert(0, folder)\n"
-            "import slow;" + SHOW,
-            "9 9",
+            "import subprocess, sys\nsubprocess.run([sys.executable, '-c', 'import sys; print(\"slow\" in sys.modules)'])",
+            "False",
         ),
     ],
 )
-def test_what_a_program_does_around_an_import_has_its_usual_effect(tmp_path, program, last_line):
-    printed, reason = Scene(tmp_path, program).compare()
+def test_a_program_ends_the_same_way(program, last_line):
+    printed, reason = Scene(program).compare()
     assert (printed.splitlines()[-1], reason) == (last_line, "")
 
 
+@pytest.mark.parametrize("preload", ["slow", "colorsys"], ids=["preloaded", "not named"])
+def test_a_library_that_reads_the_command_line_gets_the_jobs(preload):
+    source = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--lr", default="0.1")
+        RATE = parser.parse_known_args()[0].lr
+    """
+    scene = Scene("import slow; print(slow.RATE)", source, preload, arguments=("--lr", "0.0003"))
+    assert scene.compare() == ("0.0003\n", "")
+
+
+def test_a_twin_neither_runs_the_program_nor_imports_what_was_not_named(tmp_path):
+    scene = Scene("import slow; open('ran', 'w')", "open('imported', 'w')", preload="colorsys")
+
+    async def make_and_end():
+        scene.twins.end(await scene.make())
+        await scene.making
+
+    asyncio.run(make_and_end())
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["job", "site-packages"]
+
+
+def test_a_python_that_does_not_read_the_pth_file_makes_no_twin(tmp_path):
+    scene = Scene("open('ran', 'w')")
+    del scene.wanted.env[patches.ENABLED]
+    assert asyncio.run(scene.make()) is None
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_users_own_module_can_be_preloaded_and_a_change_of_the_script_is_seen(tmp_path):
+    scene = Scene("print('old')", preload="model")
+    (tmp_path / "job" / "model.py").write_text("print('model')")
+    rewrite = lambda: (tmp_path / "job" / "program.py").write_text("print('new')")  # noqa: E731
+    assert scene.compare(rewrite) == ("model\nnew\n", "")
+
+
 @pytest.mark.parametrize(
-    ("file", "text", "reason"),
+    ("file", "reason"),
     [
-        ("site-packages/slow.py", "VERSION = COPIED = 9", "slow.py has changed"),
-        ("job/slow.py", "VERSION = COPIED = 9", "would now import"),
-        ("job/program.py", "print(9, 9)", "program.py has changed"),
-        ("site-packages/plugin.py", "", "has been installed"),
+        ("site-packages/slow.py", "slow.py has changed"),
+        ("job/slow.py", "a module has been added"),
+        ("site-packages/plugin.py", "a module has been added"),
+        ("job/metrics.csv", ""),
     ],
 )
-def test_a_file_that_has_changed_makes_the_start_cold(tmp_path, file, text, reason):
-    scene = Scene(tmp_path, "import slow;" + SHOW)
-    assert reason in scene.compare(lambda: (tmp_path / file).write_text(text))[1]
-
-
-def test_a_settings_file_that_the_import_had_looked_for_makes_the_start_cold(tmp_path):
-    source = f"import os; VERSION = COPIED = os.path.exists('{tmp_path}/slow.ini')"
-    printed, reason = Scene(tmp_path, "import slow;" + SHOW, source).compare((tmp_path / "slow.ini").touch)
-    assert (printed, reason) == ("True True\n", f"{tmp_path}/slow.ini has changed")
+def test_code_that_has_changed_makes_the_start_cold(tmp_path, file, reason):
+    refusal = Scene("import slow;" + SHOW).compare(
+        lambda: (tmp_path / file).write_text("VERSION = COPIED = 9")
+    )[1]
+    assert (reason in refusal, bool(refusal)) == (True, bool(reason))
 
 
 @pytest.mark.parametrize("name", ["SLOW_SETTING", "PYTHONHASHSEED", "RAYBOOTD_ATTEMPT"])
-def test_a_variable_that_differs_makes_the_start_cold(tmp_path, name):
+def test_a_variable_that_differs_makes_the_start_cold(name):
     source = f"import os; VERSION = COPIED = os.environ.get('{name}')"
-    printed, reason = Scene(tmp_path, "import slow;" + SHOW, source).compare(**{name: "7"})
-    assert printed == "7 7\n"
-    assert name in reason
+    printed, reason = Scene("import slow;" + SHOW, source).compare(**{name: "7"})
+    assert (printed, name in reason) == ("7 7\n", True)
 
 
 @pytest.mark.parametrize(
-    "found",
+    ("source", "program"),
     [
-        "dict(os.environ).get('ITS_LEVEL')",
-        "os.environ.copy()",
-        "[value for name, value in os.environ.items() if name.startswith('ITS_')]",
+        ("import os; os.chdir('/')", "import os; print(os.getcwd())"),
+        ("import random; random.seed(1)", "import random; print(random.random())"),
+        ("import signal; signal.signal(15, print)", "import signal; print(signal.getsignal(15))"),
+        (
+            "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (99, 99))",
+            "import resource as r; print(r.getrlimit(r.RLIMIT_NOFILE))",
+        ),
+        ("import logging; logging.basicConfig()", "import logging; logging.error('heard')"),
     ],
 )
-def test_a_library_that_goes_through_the_variables_sees_one_that_was_set_late(tmp_path, found):
-    program = "import os; os.environ['ITS_LEVEL'] = 'high'; import slow; print('high' in str(slow.COPIED))"
-    assert "True" in Scene(tmp_path, program, f"import os; VERSION = COPIED = {found}").compare()[0]
-
-
-def test_a_search_for_its_own_variables_does_not_keep_a_library_out_of_twins(tmp_path):
-    source = "import os; OWN = [value for name, value in os.environ.items() if name.startswith('ITS_')]"
-    scene = Scene(tmp_path, "import slow", source, [Import("slow", changed=frozenset({"RANK"}))])
-    assert scene.compare(RAYBOOTD_ATTEMPT="2") == ("", "")
-
-
-def test_a_seeded_program_draws_the_same_numbers_after_an_import_that_draws_too(tmp_path):
-    program = "import random; random.seed(1); import slow; print(slow.DRAWN, random.random())"
-    assert Scene(tmp_path, program, "import random; DRAWN = random.random()").compare()[1] == ""
+def test_what_a_preloaded_library_does_to_its_process_stays_done(source, program):
+    printed, reason = Scene(program, source).compare()
+    assert (bool(printed), reason) == (True, "")
 
 
 def test_twins_share_no_seed(tmp_path):
-    drawn = set()
-    for name in "ab":
-        (tmp_path / name).mkdir()
-        program = f"import slow, random; open('{tmp_path}/{name}/drawn', 'a').write(f'{{random.random()}} ')"
-        Scene(tmp_path / name, program).compare()
-        drawn.update((tmp_path / name / "drawn").read_text().split())
-    assert len(drawn) == 4
+    for _ in range(2):
+        Scene("import random; open('drawn', 'a').write(f'{random.random()} ')", "import random").compare()
+    assert len(set((tmp_path / "drawn").read_text().split())) == 4
 
 
 @pytest.mark.parametrize(
     ("source", "reason"),
-    [
-        ("import mine", "mine.py, which is the user's own code"),
-        ("import signal; signal.signal(signal.SIGTERM, print)", "handles a signal"),
-        ("import random; random.seed(1)", "seeds `random`"),
-        ("import os; os.chdir('/')", "changes the working folder"),
-        ("raise SystemExit(3)", "importing slow failed"),
-        ("import os; os.abort()", "has died"),
-    ],
+    [("raise SystemExit(3)", "slow cannot be imported: SystemExit: 3"), ("import os; os.abort()", "it died")],
 )
-def test_an_import_that_cannot_be_done_early_is_not(tmp_path, source, reason):
-    scene = Scene(tmp_path, "import slow", source)
-    (scene.script.parent / "mine.py").write_text(f"open('{tmp_path}/ran', 'w')")
-    assert asyncio.run(scene.make()) is None
-    assert reason in scene.said[-1]
-    assert not (tmp_path / "ran").exists()
-
-
-def test_no_twin_imports_what_reads_a_variable_that_the_job_sets_first(tmp_path):
-    scene = Scene(tmp_path, "", imports=[Import("slow", changed=frozenset({"SLOW_SETTING"}))])
-    assert asyncio.run(scene.make()) is None
-    assert "reads SLOW_SETTING as it is imported, and the job changes that first" in scene.said[-1]
-
-
-def test_a_folder_that_the_twin_has_too_is_not_taken_to_hide_its_libraries(tmp_path):
-    (later := tmp_path / "later").mkdir()
-    (later / "slow.py").touch()
-    scene = Scene(tmp_path, "import slow;" + SHOW, imports=[Import("slow", folders=frozenset({str(later)}))])
-    scene.env["PYTHONPATH"] += f":{later}"
-    assert scene.compare() == ("slow is imported\n1 None\n", "")
+def test_a_twin_whose_import_fails_is_given_up_after_three_tries(source, reason, monkeypatch):
+    monkeypatch.setattr(twins, "PAUSE_AFTER_FAILURE", 0)
+    scene = Scene("import slow", source)
+    assert [asyncio.run(scene.make()) for _ in range(3)] == [None] * 3
+    assert scene.twins.begin_next([scene.wanted]) is None
+    assert scene.twins.why_short([scene.wanted]).endswith(reason)
 
 
 def has_ended(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def test_twins_go_when_memory_is_short_and_before_rays_monitor_would_kill(tmp_path, monkeypatch):
-    scene = Scene(tmp_path, "import slow")
+def test_twins_go_when_memory_is_short_and_before_rays_monitor_would_kill(monkeypatch):
+    scene = Scene("import slow")
 
     async def fill_memory():
         pid = (await scene.make()).pid
         assert Path(f"/proc/{pid}/oom_score_adj").read_text() == "1000\n"
+        assert psutil.Process(pid).cmdline()[0] == "raybootd-twin"
         monkeypatch.setattr(twins.limits, "memory_in_use", lambda: 0.9)
         watch = asyncio.create_task(scene.twins.watch_memory())
         await asyncio.wait([scene.making], timeout=30)
@@ -233,12 +242,13 @@ def test_twins_go_when_memory_is_short_and_before_rays_monitor_would_kill(tmp_pa
     pid = asyncio.run(fill_memory())
     until(lambda: has_ended(pid), 30)
     assert scene.said[-1] == "memory is short, so 1 twins are ended"
-    assert scene.twins.next_to_make([scene.wanted]) is None
+    assert scene.twins.begin_next([scene.wanted]) is None
+    assert scene.twins.why_short([scene.wanted]) == "memory is short"
 
 
-def test_an_idle_twin_ends_with_its_agent(tmp_path):
+def test_an_idle_twin_ends_with_its_agent():
     async def drop_link():
-        twin = await Scene(tmp_path, "import slow").make()
+        twin = await Scene("import slow").make()
         pid = twin.pid
         twin.link.close()
         await twin.link.wait_closed()
@@ -248,37 +258,54 @@ def test_an_idle_twin_ends_with_its_agent(tmp_path):
     assert spawn.through_twin(asyncio.run(drop_link()), [], {}) is None
 
 
-def test_a_drivers_twin_imports_only_what_stands_before_the_first_statement(tmp_path):
-    program = tmp_path / "job.py"
-    program.write_text('"""A job."""\nimport os, a.b\nfrom c import d\nos.environ["X"] = "1"\nimport torch\n')
-    assert script.leading_imports(str(program), 1) == (Import("os"), Import("a.b"), Import("c", ("d",)))
-    assert script.split([sys.executable, "-u", str(program), "x.py"], os.environ) == 2
-    assert script.split([sys.executable, "-c", str(program)], os.environ) is None
-    assert script.split(["sh", str(program)], os.environ) is None
-
-
-def recipe(name, *modules, count=1, seen=0.0):
-    return Recipe("", name, {}, "1", tuple(map(Import, modules)), count, seen)
+@pytest.mark.parametrize(
+    ("words", "folder"),
+    [
+        ("-u job/train.py x.py", "job"),
+        ("-W ignore -m job.train", "."),
+        ("-um job.train", "."),
+        ("-P job/train.py", None),
+    ],
+)
+def test_the_folder_that_leads_the_commands_path_is_known(tmp_path, words, folder):
+    found = command_python.first_folder([sys.executable, *words.split()], os.environ)
+    assert found == (str(tmp_path / folder) if folder else "")
 
 
 @pytest.mark.parametrize(
-    ("waiting", "reason"),
-    [
-        ([("Trainer", "1"), ("Server", "1")], "whose imports differ"),
-        ([("Trainer", "1"), ("Stranger", "1")], "may be for a Stranger"),
-        ([("Trainer", "8")], "may be for a Trainer"),
-        ([], "no actor waits"),
-    ],
+    "line", ["sh train.sh", "uv run train.py", "PYTHON -S train.py", "PYTHON -I x.py", "PYTHON"]
 )
-def test_a_worker_starts_cold_unless_it_is_known_what_it_is_for(waiting, reason):
-    known = [recipe("Trainer", "torch"), recipe("Server", "jax")]
-    assert choice.choose(known, {}, [WaitingActor("Trainer", "1")] * 2) == known[0]
-    with pytest.raises(choice.Cold, match=reason):
-        choice.choose(known, {}, [WaitingActor(*actor) for actor in waiting])
+def test_any_other_command_has_no_twin(line):
+    assert command_python.first_folder(line.replace("PYTHON", sys.executable).split(), os.environ) is None
 
 
-def test_recipes_add_up_across_nodes_and_are_forgotten_in_time():
-    shared = recipes.encode(recipes.merged({}, [recipe("Trainer", "torch", count=8)], 0))
-    both = recipes.merged({}, [*recipes.decode(shared), recipe("Trainer", "jax")], 0)
-    assert list(both.values()) == [recipe("Trainer", "torch", "jax", count=8)]
-    assert recipes.merged(both, [], recipes.KEPT_FOR) == {}
+def test_the_list_of_modules_is_read_as_people_type_it():
+    assert values.modules("torch, transformers.trainer,torch,") == ("torch", "transformers.trainer")
+    for wrong in ("scikit-learn", "train.py", "a..b", "os;x"):
+        with pytest.raises(ValueError, match="is not the name of a module"):
+            values.modules(wrong)
+
+
+def test_kinds_add_up_across_nodes_and_go_with_their_job_or_in_time():
+    def board(job, count):
+        kind = Kind(job=job, env={"KEY": "its own"}, count=count)
+        return Board({kinds.key(kind, by_job=True): kind})
+
+    both = kinds.merged([board("1", 8), board("1", 1), board("2", 1)], 0)
+    assert sorted((kind.job, kind.count) for kind in both.kinds.values()) == [("1", 8), ("2", 1)]
+    assert kinds.merged([both], 0, ended=["1"]) == board("2", 1)
+    assert kinds.merged([both], kinds.KEPT_FOR) == Board()
+
+
+async def test_the_imports_that_take_seconds_are_named_as_preload_wants_them(tmp_path):
+    packages = libraries.install(tmp_path, "inner", "import time; time.sleep(3)")
+    (packages / "outer").mkdir()
+    (packages / "outer" / "__init__.py").touch()
+    (packages / "outer" / "model.py").write_text("import inner")
+    (tmp_path / "mine.py").write_text("import outer.model")
+    env = os.environ | {"PYTHONPATH": str(packages)}
+    with subprocess.Popen([sys.executable, "-c", "import mine, time; time.sleep(600)"], env=env) as process:
+        seconds = await advice.time_imports(process.pid, "")
+        process.kill()
+    assert "`--preload torch,outer.model` would have saved" in advice.advice(seconds, ["ray"], ["torch"])
+    assert advice.advice(seconds, ["ray"], ["outer.model"]) == ""

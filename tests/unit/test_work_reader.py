@@ -15,10 +15,11 @@ import psutil
 import pytest
 
 from raybootd.core.protocol.jobs import Holding, ObservedJob, Trace
-from raybootd.rayctl import internals, warm
-from raybootd.rayctl.environment import STORE_SINCE, ray_version
+from raybootd.core.protocol.ray_names import HEAD_RESOURCE
+from raybootd.patches.job import placement, sockets, user
+from raybootd.rayctl import warm
 from raybootd.rayctl.rpc import RayError, Rpc
-from raybootd.rayctl.work import control, errors, names, placement, sockets, tasks, user
+from raybootd.rayctl.work import control, errors, names, tasks
 from raybootd.rayctl.work.messages import DESCRIPTORS, messages, publisher
 from raybootd.rayctl.work.reader import WorkReader
 from raybootd.rayctl.work.steps import Steps
@@ -372,7 +373,7 @@ async def test_an_actor_whose_constructor_runs_waits_for_no_worker(gcs):
     gcs.act(ONE, "Helper", address={"node_id": NODE, "worker_id": b"\xff" * 28})
     gcs.GetAllActorInfo = lambda request: {"actor_table_data": gcs.actors * (request.filters.state == 1)}
     waiting = await warm.waiting_actors(gcs.rpc, ONE.hex(), NODE.hex())
-    assert [actor.actor_class for actor in waiting] == ["Helper"]
+    assert [actor.class_name for actor in waiting] == ["Helper"]
 
 
 def test_a_better_source_of_steps_silences_a_worse_one():
@@ -423,7 +424,7 @@ def test_a_signal_reaches_only_the_named_job_and_spares_the_shell_that_waits_for
     [
         ({}, True),
         ({"resources": {"node:10.0.0.1": 0.01}, "label_selector": {"raybootd/name": "a"}}, True),
-        ({"resources": {names.HEAD_RESOURCE: 0.001}}, False),
+        ({"resources": {HEAD_RESOURCE: 0.001}}, False),
         ({"resources": {"of the head": 1}}, False),
         ({"label_selector": {names.NODE_ID_LABEL: "07"}}, False),
         ({"scheduling_strategy": object()}, False),
@@ -495,11 +496,3 @@ def test_rays_services_have_each_method():
         for name in (names.SUBSCRIBE, names.POLL)
     ]
     assert {method.path for method in ours} <= theirs
-
-
-def test_ray_has_each_name_that_is_patched_or_called():
-    ours = (names.JOB_CONFIG, names.SUBMIT_JOB, names.CONNECT, names.SESSION_FOLDER)
-    of_a_store = (names.PLACE_SUPERVISOR, names.DRAINING_NODES, names.CREATE_ACTOR) * (
-        internals.release(ray_version()) >= STORE_SINCE
-    )
-    assert [name for name in (*ours, *of_a_store) if not internals.is_importable(name)] == []

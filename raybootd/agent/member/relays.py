@@ -24,15 +24,17 @@ from raybootd.host import ports
 from raybootd.host.addresses import LOOPBACK
 from raybootd.net import forward, tunnel
 from raybootd.net.relay import Relay
+from raybootd.patches.node.dashboard_calls import FORWARD_TO
 from raybootd.rayctl import arguments, tls_files
-from raybootd.rayctl.dashboard_calls import FORWARD_TO
-from raybootd.rayctl.work.early_calls import DASHBOARD_START
+
+# Under `run` the command starts before the dashboard does, and its calls are held for this long.
+DASHBOARD_START = 120.0
 
 
 class Relays:
     def __init__(self, context: Context, listeners: Listeners) -> None:
         self._context, self._listeners = context, listeners
-        self._gcs, self._dashboard = Relay(), Relay(hold=DASHBOARD_START)
+        self._gcs, self._dashboard = Relay(), Relay(hold=DASHBOARD_START, is_http=True)
         self._head: PointRelay | None = None
         gcs_port, dashboard_port = listeners.relay_ports or (0, 0)
         if gcs_port:

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-from raybootd import consent
 from raybootd.agent import variables
 from raybootd.agent.context import Context, Handlers, Work
 from raybootd.agent.keeper_link import KeptChild
@@ -21,7 +20,7 @@ from raybootd.core.protocol import effects, events
 from raybootd.core.work.attempts import LEASE_GRACE
 from raybootd.host import gpus, limits
 from raybootd.keeper import tree
-from raybootd.rayctl import environment, handoff, logs
+from raybootd.rayctl import handoff, logs
 
 GROUP_POLL = 0.05
 TAIL_LIMIT = 1.0
@@ -123,7 +122,9 @@ class Children:
         copied = settings.progress or (settings.log_dir and not self._terminal)
         self._context.disk.submit(self._exception_file.unlink, missing_ok=True)
         env, log = variables.for_the_command(self._context), copied and self._log(spawn.name)
-        self._ask_keeper(spawn, spawn.argv, env, log, limits.oom_kills(), twin=self._warm.take_driver())
+        self._ask_keeper(
+            spawn, spawn.argv, env, log, limits.oom_kills(), twin=self._warm.take_driver(env | spawn.env)
+        )
         return None
 
     async def _spawn_in_background(self, spawn: effects.Spawn) -> None:
@@ -142,14 +143,13 @@ class Children:
                 sys.executable,
                 "-P",
                 "-m",
-                "raybootd.rayctl.starter",
+                "raybootd.patches.node.starter",
                 str(folder),
                 "ray",
                 "start",
                 "--block",
             )
-            env = environment.for_ray(context.plan, context.keys.ray_token, variables.on_loopback(context))
-            env |= consent.variables(os.getppid()) | context.ray_tls | self._warm.variables()
+            env = variables.for_ray(context)
         self._ask_keeper(spawn, argv, env, self._log(spawn.name), spawn.argv)
 
     async def _clear_last_launch(self, folder: Path) -> None:

@@ -15,8 +15,8 @@ from raybootd.core.protocol.messages import Fault
 from raybootd.core.protocol.ray_names import DOMAIN_LABEL, SWITCH_LABEL
 from raybootd.errors import RaybootdError
 from raybootd.host import addresses, limits, ports
+from raybootd.patches.node.dashboard_calls import FOR_THE_DASHBOARD
 from raybootd.rayctl import arguments, environment, handoff, tls_files
-from raybootd.rayctl.dashboard_calls import FOR_THE_DASHBOARD
 from raybootd.rayctl.faults import Faults
 from raybootd.rayctl.rpc import RayError, Rpc
 
@@ -89,7 +89,9 @@ class Rays:
             joins = [f"--address={join_port(*effect.gcs)}"] if effect.gcs else []
             args, bare = [*start.args, f"--temp-dir={temp}", *joins], effect.kind == "bare head"
             first = context.plan.mode == "run" and not bare
-            orders = handoff.Orders(args, env, loopback, bare, command_first=first)
+            # A bare head cannot do without: its raylet must be hidden from drivers.
+            plain = not (bare or environment.chosen_patches(context.plan).quick_start)
+            orders = handoff.Orders(args, env, loopback, bare, command_first=first, plain=plain)
             handoff.write(context.folders.state / effect.name, orders)
             return start
 

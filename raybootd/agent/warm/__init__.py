@@ -1,1 +1,1 @@
-"""Warm starts: what the job's actors import, the twins that this node keeps for them, and who gets one."""
+"""Warm starts: which twins this node keeps, and which start gets one. `patches.job.warm` runs inside them."""

@@ -1,4 +1,4 @@
-"""The idle twins of this node: making them one at a time, within their memory, and letting them go."""
+"""The idle twins of this node: making them while a core is free, within their memory, and letting them go."""
 
 import asyncio
 import contextlib
@@ -8,64 +8,53 @@ import secrets
 import signal
 import socket
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
 import psutil
 
-from raybootd.agent.warm.recipes import Import
 from raybootd.host import limits
 from raybootd.keeper import tree
+from raybootd.patches.job.warm import twin as in_twin
+from raybootd.patches.node import spare_core
 from raybootd.rayctl import warm
-from raybootd.warm import launcher, variables
-from raybootd.warm.twin import LINK
 
 # Of the node's memory: the most for all twins, and how far below the mark of Ray's memory monitor they all go.
 MEMORY_SHARE = 0.1
 MEMORY_MARGIN = 0.1
-MEMORY_LOOK = 0.2
-# After a start, a failure or a shortage of memory, no twin is made for this long.
-PAUSE = 15.0
+MEMORY_POLL = 0.2
+# No twin is made for this long after a start, which needs the cores; and after a failure or a shortage of memory.
+PAUSE_AFTER_START, PAUSE_AFTER_FAILURE = 3.0, 15.0
 MOST_FAILURES = 3
-_NAME = "raybootd-twin"
+_LAUNCHER = "raybootd.patches.job.warm.launcher"
 # The keeper's name for idle twins. It is longer than the names that they take on.
 _OWNER = "idle-twin"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Wanted:
-    """Twins of one kind."""
+    """Twins that are all started the same way."""
 
     key: str
     title: str
-    count: int
-    # The words before the script, the script, and the driver's arguments. A worker's are not known yet.
-    python: tuple[str, ...]
-    script: str
-    arguments: tuple[str, ...] | None
+    count: int = field(compare=False)
+    argv: tuple[str, ...]
     env: dict[str, str]
-    imports: tuple[Import, ...]
-    # The run of Ray Train, and the folder that holds the working folders of the imports.
-    run: str = ""
-    runs: Path = Path()
-
-    def argv(self) -> list[str]:
-        """The driver's twin takes as much room as the command, whose words it will show in their place."""
-        if self.arguments is None:
-            return [*self.python, "-", _NAME]
-        count = max(1, len(self.arguments))
-        room = len(b" ".join(map(os.fsencode, (self.script, *self.arguments)))) - len("- ") - (count - 1)
-        return [*self.python, "-", _NAME.ljust(room)[:room], *[""] * (count - 1)]
+    cwd: str = ""
+    # As in `twin.Order`.
+    command_folder: str | None = None
+    rays_modules: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
 class Twin:
     wanted: Wanted
-    link: asyncio.StreamWriter
-    socket: str = field(default_factory=lambda: f"{_NAME}-{secrets.token_hex(8)}")
+    link: asyncio.StreamWriter | None = None
+    socket: str = field(default_factory=lambda: f"{in_twin.TITLE}-{secrets.token_hex(8)}")
     pid: int = 0
     ready: bool = False
     memory: int = 0
@@ -82,129 +71,150 @@ class Twins:
         self._state, self._say = state, say
         self.all: list[Twin] = []
         self._paused_until = 0.0
-        # For each kind: its imports, how many of them can be done ahead, how often its twin has died, and its size.
-        self._imports: dict[str, tuple[Import, ...]] = {}
-        self._fit: dict[str, int] = {}
-        self._failures: dict[str, int] = {}
+        # By key: why each of its twins has failed, and the size of one.
+        self._failures: dict[str, list[str]] = {}
         self._sizes: dict[str, int] = {}
         self._mark = warm.memory_mark() - MEMORY_MARGIN
 
-    def pause(self) -> None:
-        self._paused_until = time.monotonic() + PAUSE
+    def pause(self, seconds: float = PAUSE_AFTER_START) -> None:
+        self._paused_until = max(self._paused_until, time.monotonic() + seconds)
 
-    def keep_only(self, wanted: list[Wanted]) -> None:
-        kinds = {one.key: one for one in wanted}
-        for twin in [twin for twin in self.all if twin.answer is None]:
-            kind = kinds.get(twin.wanted.key)
-            if not kind or (kind.imports, kind.run) != (twin.wanted.imports, twin.wanted.run):
-                self.end(twin)
-            elif other := variables.overlay(kind.env, twin.wanted.env):
-                self._say(f"twins of {kind.title} are made anew, since {', '.join(other)} has changed")
-                self.end(twin)
-        imports = {key: kind.imports for key, kind in kinds.items()}
-        for key in [key for key, known in self._imports.items() if imports.get(key) != known]:
-            for notes in (self._fit, self._failures, self._sizes):
-                notes.pop(key, None)
-        self._imports = imports
+    def free(self, key: str) -> list[Twin]:
+        return [twin for twin in self.all if twin.is_free and twin.wanted.key == key]
 
-    def next_to_make(self, wanted: list[Wanted]) -> Wanted | None:
-        if time.monotonic() < self._paused_until or not all(twin.ready for twin in self.all):
+    def keep_only(self, wanted: Sequence[Wanted]) -> None:
+        for twin in [twin for twin in self.all if twin.answer is None and twin.wanted not in wanted]:
+            self.end(twin)
+        keys = {kind.key for kind in wanted}
+        self._failures = {key: found for key, found in self._failures.items() if key in keys}
+        self._sizes = {key: size for key, size in self._sizes.items() if key in keys}
+
+    def begin_next(self, wanted: Sequence[Wanted]) -> Twin | None:
+        """The twin to `make` now, if any. Each kind gets its first before any gets its second."""
+        loading = [twin for twin in self.all if not twin.ready]
+        if time.monotonic() < self._paused_until or (loading and not _has_core_beside(len(loading))):
             return None
-        for kind in wanted:
-            missing = sum(twin.wanted.key == kind.key for twin in self.all) < kind.count
-            if missing and self._fit.get(kind.key) != 0 and self._failures.get(kind.key, 0) < MOST_FAILURES:
-                return kind if self._has_room_for(self._sizes.get(kind.key, 0)) else None
+        have = Counter(twin.wanted.key for twin in self.all)
+        # The size of a kind is known only once its first is ready.
+        unknown = {twin.wanted.key for twin in loading} - self._sizes.keys()
+        short = [kind for kind in wanted if have[kind.key] < kind.count and kind.key not in unknown]
+        possible = (kind for kind in short if not self._obstacle(kind))
+        if kind := min(possible, key=lambda kind: have[kind.key], default=None):
+            self.all.append(Twin(kind, memory=self._sizes.get(kind.key, 0)))
+            return self.all[-1]
         return None
 
-    def _has_room_for(self, size: int) -> bool:
-        total, taken = limits.memory(), sum(twin.memory for twin in self.all)
-        fits = limits.memory_in_use() + size / total < self._mark - MEMORY_MARGIN / 2
-        return fits and taken + size <= MEMORY_SHARE * total
+    def why_short(self, wanted: Sequence[Wanted]) -> str:
+        """Why a restart would not find all of these twins; empty if it would."""
+        short = [kind for kind in wanted if len(self.free(kind.key)) < kind.count]
+        return next(filter(None, map(self._obstacle, short)), "twins are being made" if short else "")
+
+    def _obstacle(self, kind: Wanted) -> str:
+        if len(failures := self._failures.get(kind.key, [])) >= MOST_FAILURES:
+            return failures[-1]
+        total, taken, size = (
+            limits.memory(),
+            sum(twin.memory for twin in self.all),
+            self._sizes.get(kind.key, 0),
+        )
+        if taken + size > MEMORY_SHARE * total:
+            return "more twins would take over a tenth of the memory"
+        return (
+            "memory is short"
+            if limits.memory_in_use() + size / total > self._mark - MEMORY_MARGIN / 2
+            else ""
+        )
 
     def end(self, twin: Twin) -> None:
         """An idle twin also ends by itself once its link has closed."""
         if twin in self.all:
             self.all.remove(twin)
+        if twin.link:
             twin.link.close()
-            with contextlib.suppress(ProcessLookupError):
-                if twin.pid and twin.answer is None:
-                    os.killpg(twin.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            if twin.pid and twin.answer is None:
+                os.killpg(twin.pid, signal.SIGKILL)
 
-    async def make(self, wanted: Wanted) -> None:
-        """Returns when that twin is in use, or gone."""
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours)
-        self.all.append(twin := Twin(wanted, writer))
+    async def make(self, twin: Twin) -> None:
+        """Return once that twin is in use, or gone."""
         news: dict[str, object] = {}
         try:
-            with contextlib.suppress(OSError, ValueError):
-                with theirs:
-                    await asyncio.to_thread(self._launch, wanted, theirs.fileno())
-                news = await self._follow(twin, reader)
+            news = await self._launch_and_follow(twin)
+        except (OSError, ValueError) as error:
+            news = {"failed": str(error)}
         finally:
-            was_ours = twin in self.all
-            twin.pid = 0  # it has gone, is in use, or ends with its link
+            was_wanted = twin in self.all
+            if twin.ready:
+                twin.pid = 0  # it has gone, is in use, or ends with its link
             self.end(twin)
         if twin.answer:
             twin.answer("" if "taken" in news else str(news.get("refused", "its twin has died")))
-        elif isinstance(fit := news.get("fit"), int):
-            self._fit[wanted.key] = fit
-            self._say(f"twins of {wanted.title} stop before {wanted.imports[fit].module}: {news['unfit']}")
-        elif was_ours:
-            self._failures[wanted.key] = self._failures.get(wanted.key, 0) + (not twin.ready)
-            self._say(f"a twin of {wanted.title} has died")
-            self.pause()
+        elif was_wanted:
+            self._say(reason := f"a twin of {twin.wanted.title} has failed: {news.get('failed', 'it died')}")
+            if not twin.ready:
+                self._failures.setdefault(twin.wanted.key, []).append(reason)
+            self.pause(PAUSE_AFTER_FAILURE)
 
-    def _launch(self, wanted: Wanted, link: int) -> None:
-        env = wanted.env | {tree.OWNER: f"{_OWNER}:{self._state}", LINK: str(link)}
-        with Path(launcher.__file__).open("rb") as program:
-            quiet = subprocess.DEVNULL
-            subprocess.call(
-                wanted.argv(), env=env, stdin=program, stdout=quiet, stderr=quiet, pass_fds=[link]
-            )
-
-    async def _follow(self, twin: Twin, reader: asyncio.StreamReader) -> dict[str, object]:
-        """Its last words."""
+    async def _launch_and_follow(self, twin: Twin) -> dict[str, object]:
+        """Return its last message."""
         wanted = twin.wanted
-        imports = [
-            msgspec.to_builtins(one)
-            | {"working_folder": one.working_folder and str(wanted.runs / one.working_folder)}
-            for one in wanted.imports[: self._fit.get(wanted.key)]
-        ]
-        order = {"socket": twin.socket, "script": wanted.script, "is_worker": wanted.arguments is None}
-        twin.link.write(json.dumps(order | {"imports": imports, "run": wanted.run}).encode() + b"\n")
-        while line := await reader.readline():
+        ours, theirs = socket.socketpair()
+        with theirs:
+            reader, twin.link = await asyncio.open_connection(sock=ours)
+            launched = await asyncio.to_thread(self._launch, wanted, theirs.fileno())
+        if launched.returncode:
+            return {"failed": f"its launcher has exited with code {launched.returncode}"}
+        order = in_twin.Order(
+            socket=twin.socket, command_folder=wanted.command_folder, rays_modules=list(wanted.rays_modules)
+        )
+        twin.link.write(json.dumps(order).encode() + b"\n")
+        while twin in self.all and (line := await reader.readline()):
             match news := json.loads(line):
                 case {"pid": int(pid)}:
                     twin.pid = pid
                 case {"ready": True}:
-                    self._measure(twin)
+                    self._sizes[wanted.key] = twin.memory = _memory_of(twin.pid)
                     twin.ready = True
-                    count = sum(other.wanted.key == wanted.key for other in self.all)
-                    self._say(
-                        f"a twin of {wanted.title} is ready, {count} of {wanted.count}: {twin.memory >> 20} MB"
-                    )
+                    self._say(f"a twin of {wanted.title} is ready: {twin.memory >> 20} MB")
                 case _:
                     return dict(news)
         return {}
 
-    def _measure(self, twin: Twin) -> None:
-        """Pages of files are shared with the job's own processes, and the kernel can drop them."""
-        with contextlib.suppress(psutil.Error):
-            memory = psutil.Process(twin.pid).memory_info()
-            self._sizes[twin.wanted.key] = twin.memory = memory.rss - memory.shared
+    def _launch(self, wanted: Wanted, link: int) -> subprocess.CompletedProcess[bytes]:
+        quiet = subprocess.DEVNULL
+        return subprocess.run(
+            [sys.executable, "-P", "-m", _LAUNCHER, str(link), *wanted.argv],
+            env=wanted.env | {tree.OWNER: f"{_OWNER}:{self._state}"},
+            cwd=wanted.cwd or None,
+            stdin=quiet,
+            stdout=quiet,
+            stderr=quiet,
+            pass_fds=[link],
+        )
 
     async def watch_memory(self) -> None:
         while True:
-            await asyncio.sleep(MEMORY_LOOK if self.all else 1.0)
+            await asyncio.sleep(MEMORY_POLL if self.all else 1.0)
             idle = [twin for twin in self.all if twin.answer is None]
             if idle and limits.memory_in_use() > self._mark:
                 self._say(f"memory is short, so {len(idle)} twins are ended")
-                self.pause()
+                self.pause(PAUSE_AFTER_FAILURE)
                 for twin in idle:
                     self.end(twin)
-            elif idle and not idle[-1].ready and idle[-1].pid:
-                self._measure(idle[-1])
+            for loading in (twin for twin in idle if twin in self.all and twin.pid and not twin.ready):
+                loading.memory = max(loading.memory, _memory_of(loading.pid))
                 if sum(twin.memory for twin in self.all) > MEMORY_SHARE * limits.memory():
-                    self._say(f"a twin of {idle[-1].wanted.title} would take more memory than twins may")
-                    self.end(idle[-1])
+                    self._sizes[loading.wanted.key] = loading.memory
+                    self.end(loading)
+
+
+def _has_core_beside(loading: int) -> bool:
+    return loading < limits.cpus() // 2 and spare_core.is_free()
+
+
+def _memory_of(pid: int) -> int:
+    """Pages of files are shared with the job's own processes, and the kernel can drop them."""
+    with contextlib.suppress(psutil.Error):
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - memory.shared)
+    return 0

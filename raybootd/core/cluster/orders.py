@@ -156,6 +156,7 @@ class Orders:
     def status(self, order: Order) -> Status:
         roster, notice = self._roster, self._rendezvous.notice
         own, session = roster.members.get(roster.head_rank), notice.session
+        warm, warm_remark = summary.warmth(roster)
         return Status(
             self._turn.config.cluster,
             notice.state,
@@ -174,6 +175,8 @@ class Orders:
             restart=self._turn.seen.restart.ordered or None,
             restarting=self._turn.seen.restart.under_way,
             voters=self._turn.config.voters if self._turn.config.mode == "serve" else None,
+            warm=warm,
+            warm_remark=warm_remark,
         )
 
     def _old_token(self) -> str | None:

@@ -72,6 +72,21 @@ def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
     return sorted(rows, key=lambda row: row.rank)
 
 
+def warmth(roster: Roster) -> tuple[bool | None, str | None]:
+    """Whether a restart would be warm on every node that could take work, and that in words."""
+    members = [
+        m for m in roster.members.values() if not (m.gone or m.quarantine) and m.report.cold is not None
+    ]
+    if not members:
+        return None, None
+    if reason := next((member.report.cold for member in members if member.report.cold), None):
+        hosts = fold((member.name for member in members if member.report.cold == reason), most=4)
+        return False, f"a restart would be cold on {hosts}: {reason}"
+    if "preload" in roster.profile:
+        return True, "a restart would be warm"
+    return True, "a restart would be warm, with only Ray's own modules imported; --preload names more"
+
+
 def _usual_libraries(roster: Roster) -> dict[str, tuple[str, str]]:
     """Each library's version on the head, or else on the first node that has it, with that node's name."""
     usual: dict[str, tuple[str, str]] = {}

@@ -37,6 +37,17 @@ class Host:
     def libraries_read(self, event: events.LibrariesRead) -> None:
         self._learn(libraries=event.versions)
 
+    def preload_checking(self, event: events.PreloadChecking) -> None:
+        self._learn(checks_preload=True)
+
+    def preload_checked(self, event: events.PreloadChecked) -> None:
+        self._learn(checks_preload=False)
+        if event.fault:
+            self._turn.ask(Fail(self._turn.note(event.fault), leave=True))
+
+    def warmth_changed(self, event: events.WarmthChanged) -> None:
+        self._learn(cold=event.cold)
+
     def address_chosen(self, event: events.AddressChosen) -> None:
         self._learn(address=event.address)
         self._turn.do(Say(f"the address is {event.address}: {event.reason}", shown=False))

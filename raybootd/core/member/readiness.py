@@ -19,7 +19,8 @@ def progress(seen: Views) -> str:
 
 
 def _unready(seen: Views) -> str:
-    return seen.health.unready or seen.services.unready or seen.ray.unready
+    preload = "it is trying the modules of --preload" if seen.host.checks_preload else ""
+    return seen.health.unready or seen.services.unready or seen.ray.unready or preload
 
 
 def not_ready(turn: Turn) -> str:
@@ -85,6 +86,7 @@ def report(turn: Turn) -> Report:
         finding=seen.health.finding,
         wants_repair=seen.repair.wanted,
         libraries=host.libraries,
+        cold=host.cold,
         restart=seen.restart.agent_is_of,
     )
 

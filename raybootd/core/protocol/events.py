@@ -63,6 +63,19 @@ class LibrariesRead(Event, frozen=True):
     versions: dict[str, str]
 
 
+class PreloadChecking(Event, frozen=True):
+    """The modules of --preload are being tried. `PreloadChecked` follows."""
+
+
+class PreloadChecked(Event, frozen=True):
+    fault: Fault | None = None
+
+
+class WarmthChanged(Event, frozen=True):
+    # As `Report.cold`.
+    cold: str | None
+
+
 class AddressChosen(Event, frozen=True):
     address: str
     reason: str

@@ -265,6 +265,8 @@ class Report(Message, frozen=True):
     wants_repair: bool = False
     # The versions that are installed now, of Ray and of the libraries that should be the same everywhere.
     libraries: dict[str, str] = {}
+    # Why a restart of the job would be cold on this node; empty if it would be warm, and None if no job has a use for twins.
+    cold: str | None = None
     # The restart for which its agent was begun, or the last before it joined; None until it has joined.
     restart: str | None = None
 
@@ -408,6 +410,9 @@ class Status(Struct, frozen=True):
     restarting: bool = False
     # In a standing cluster.
     voters: int | None = None
+    # Whether a restart of the running work would find its twins, and that as one sentence. None without such work.
+    warm: bool | None = None
+    warm_remark: str | None = None
 
 
 class Order(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""The names of Ray's processes and of the labels that raybootd gives its nodes."""
+"""The names of Ray's processes and helper actors, and those that raybootd gives to things inside Ray."""
 
 from typing import Literal
 
@@ -16,6 +16,28 @@ NAME_LABEL = "raybootd/name"
 DOMAIN_LABEL = "ray.io/gpu-domain"
 SWITCH_LABEL = "raybootd/switch"
 BARE_LABEL = "raybootd/bare-head"
+HEAD_RESOURCE = "node:__internal_head__"
+# With a head store, a node's Ray knows GCS by this address, at which the node's own relay listens.
+RELAY_HOST = "127.0.0.2"
+# In GCS's key-value store: by Ray's id of a job, the wall time of its last checkpoint.
+CHECKPOINTS_NAMESPACE = "raybootd-checkpoints"
+
+# Ray's actors that run none of the user's code: those that start with each run of Ray Train, and the others.
+TRAIN_HELPERS = ("SynchronizationActor", "DatasetManager", "PlacementGroupCleaner", "PreemptionWatcher")
+OTHER_HELPERS = (
+    "_StatsActor",
+    "_StatsSummaryActor",
+    "_MemActor",
+    "_UsageCollectionActor",
+    "_AutoscalingCoordinatorActor",
+    "AutoscalingCoordinator",
+    "AutoscalingRequester",
+    "ActorLocationTracker",
+    "TrainStateActor",
+    "JobSupervisor",
+    "ServeController",
+    "ProxyActor",
+)
 
 _SPOKEN = {
     GCS: "GCS",
@@ -25,6 +47,10 @@ _SPOKEN = {
     "dashboard_agent": "the dashboard agent",
     "runtime_env_agent": "the runtime-env agent",
 }
+
+
+def is_helper(module: str, actor_class: str) -> bool:
+    return module.startswith("ray.") and actor_class in (*TRAIN_HELPERS, *OTHER_HELPERS)
 
 
 def spoken(process: str) -> str:

@@ -42,6 +42,8 @@ class HostView(View, frozen=True, kw_only=True):
     has_former_secret: bool = False
     has_old_token: bool = False
     libraries: dict[str, str] = {}
+    checks_preload: bool = False
+    cold: str | None = None
     # What start-up waits for.
     waiting: str = ""
     connected: bool = False

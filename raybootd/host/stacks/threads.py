@@ -130,7 +130,7 @@ def read(pid: int) -> Threads:
 
 
 def _coroutines(pid: int) -> Iterator[Thread]:
-    """As `rayctl.work.coroutines` tells them. An actor from before that, or one whose loop is busy, tells none."""
+    """As `patches.job.coroutines` tells them. An actor from before that, or one whose loop is busy, tells none."""
     tasks: list[tuple[str, list[tuple[str, str, int]]]] = []
     with contextlib.suppress(OSError, msgspec.DecodeError), socket.socket(socket.AF_UNIX) as actor:
         actor.settimeout(COROUTINES_LIMIT)
@@ -155,9 +155,16 @@ def _is_helper(dump: _Dump) -> bool:
     return len(dump.frames) > 1 and dump.frames[-2].filename.endswith("/multiprocessing/resource_tracker.py")
 
 
-def _dump(pid: int) -> list[_Dump]:
+def modules_being_run(pid: int) -> list[list[str]]:
+    """For each thread, the files whose top-level code it is running, the outermost first. Raises Unreadable."""
+    stacks = (reversed(dump.frames) for dump in _dump(pid, with_locals=False))
+    return [[call.filename for call in stack if call.name == "<module>"] for stack in stacks]
+
+
+def _dump(pid: int, with_locals: bool = True) -> list[_Dump]:
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
-    argv = [shutil.which("py-spy", path=path) or "py-spy", "dump", "--json", "--locals", "--nonblocking"]
+    argv = [shutil.which("py-spy", path=path) or "py-spy", "dump", "--json", "--nonblocking"]
+    argv += ["--locals"] if with_locals else []
     for _ in range(TRIES):
         try:
             done = subprocess.run([*argv, f"--pid={pid}"], capture_output=True, timeout=READ_LIMIT)

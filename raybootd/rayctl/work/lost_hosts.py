@@ -1,4 +1,4 @@
-"""Telling the drivers and workers of this node which nodes GCS has marked dead. `dead_calls` acts on that."""
+"""Telling the drivers and workers of this node which nodes GCS has marked dead. `patches.job.lost_hosts` acts on that."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from pathlib import Path
 
 from raybootd.core.protocol.ray_names import BARE_LABEL
 from raybootd.host.threads import Lane
+from raybootd.patches.job.lost_hosts import FILE
 from raybootd.rayctl.rpc import RayError, Rpc
 from raybootd.rayctl.work import names
 from raybootd.rayctl.work.connection import Connection
-from raybootd.rayctl.work.dead_calls import FILE
 
 RETRY = 1.0
 # Twice what GCS remembers.

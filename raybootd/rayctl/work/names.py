@@ -61,14 +61,6 @@ SERVE_CONTROLLER, SERVE_PROXY = "ServeController", "ProxyActor"
 # The class of each replica has a name that begins so.
 SERVE_REPLICA = "ServeReplica:"
 TRAIN_WORKER, DRAIN_WATCHER = "RayTrainWorker", "PreemptionWatcher"
-PYTHON_KV_PUT = "ray.experimental.internal_kv:_internal_kv_put"
-REGISTER_CHECKPOINT = (
-    "ray.train.v2._internal.execution.checkpoint.checkpoint_manager:CheckpointManager.register_checkpoint"
-)
-STATE_REQUEST = "ray.util.state.api:StateApiClient._make_http_get_request"
-TORCH_TEARDOWN = "ray.train.torch.config:_TorchBackend.on_shutdown"
-TEARDOWN_VARIABLE = "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S"
-LAST_POLL, DEAD_WORKER = "get_latest_poll_status", "WorkerHealthCheckFailedError"
 # Each of Ray Train's workers calls this once for each report.
 TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
 # Detached actors that Ray's libraries leave behind for the next job. They hold nobody's work.
@@ -98,16 +90,5 @@ POLLED_CLASSES = (
 )
 POLLED_METHODS = ("__ray_ready__", "__ray_terminate__", "ping", "check_health")
 
-# Python names that are patched, as `module:attribute`.
-JOB_CONFIG = "ray.job_config:JobConfig.__init__"
-SUBMIT_JOB = "ray.dashboard.modules.job.sdk:JobSubmissionClient.submit_job"
-CONNECT = "ray._private.worker:connect"
-NEW_EVENT_LOOP = "ray._private.async_compat:get_new_event_loop"
-PLACE_SUPERVISOR = "ray.dashboard.modules.job.job_manager:JobManager._get_label_selector"
-CREATE_ACTOR = "ray.actor:ActorClass._remote"
-# And those that are only called.
-SESSION_FOLDER = "ray._private.node:Node.get_session_dir_path"
 DRAINING_NODES = "ray._private.state:state.get_draining_nodes"
-
-HEAD_RESOURCE = "node:__internal_head__"
 NODE_ID_LABEL = "ray.io/node-id"

@@ -5,6 +5,7 @@ same as a cluster grows, and what grows is the age of an answer. A thorough look
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import Counter, defaultdict
@@ -14,8 +15,9 @@ from msgspec.structs import replace
 
 from raybootd.core.protocol.effects import Depth
 from raybootd.core.protocol.jobs import Failure, ObservedJob, Trace
+from raybootd.core.protocol.ray_names import CHECKPOINTS_NAMESPACE
 from raybootd.rayctl.rpc import Rpc
-from raybootd.rayctl.work import checkpoints, names, tables, tasks
+from raybootd.rayctl.work import names, tables, tasks
 from raybootd.rayctl.work.connection import Connection
 from raybootd.rayctl.work.jobs import Tables, assemble
 from raybootd.rayctl.work.output import FED, DriverLog, Output
@@ -154,8 +156,8 @@ class WorkReader:
             actor.job for actor in self._tables.actors if actor.kind == names.TRAIN_WORKER
         )
         ids = sorted({actor.job for actor in self._tables.actors if actor.kind == names.DRAIN_WATCHER})
-        noted = await self._gcs.values(checkpoints.NAMESPACE.encode(), ids)
-        self._saved = {id: checkpoints.time_of(noted.get(id)) for id in ids}
+        noted = await self._gcs.values(CHECKPOINTS_NAMESPACE.encode(), ids)
+        self._saved = {id: _time_of(noted.get(id)) for id in ids}
 
     async def _find_orphans(self) -> None:
         """A job whose supervisor has died still reads as running, for as long as no job manager looks after it."""
@@ -257,3 +259,9 @@ class WorkReader:
             failure=next((failure for failure in failures if failure.time > (steps.last or 0.0)), None),
             last_failure=failures[-1] if failures else None,
         )
+
+
+def _time_of(noted: bytes | None) -> float | None:
+    with contextlib.suppress(ValueError):
+        return float(noted or b"")
+    return None

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from raybootd.core.protocol.jobs import Failure, JobState, Trace
+from raybootd.patches.job import user
 from raybootd.rayctl.rpc import RayError
-from raybootd.rayctl.work import errors, names, user
+from raybootd.rayctl.work import errors, names
 from raybootd.rayctl.work.connection import Connection
 
 LONGEST_COMMAND = 1000

@@ -1,0 +1,36 @@
+"""Importing the modules of --preload once as a node starts, beside Ray. The node is not ready until that has worked."""
+
+import shlex
+import sys
+
+from raybootd.agent import command_python, variables
+from raybootd.agent.context import Context
+from raybootd.core.protocol.events import PreloadChecked, PreloadChecking
+from raybootd.core.protocol.messages import Fault
+from raybootd.host import shell
+from raybootd.rayctl import environment
+
+# A module may come with the set-up, or from a folder that it mounts.
+_POLL = 1.0
+_CHECK = "raybootd.patches.job.warm.check"
+
+
+def start(context: Context) -> None:
+    """Under `uv run` the modules may be only in an environment that does not exist yet."""
+    plan = context.plan
+    if environment.preload(plan) and context.me.first_agent and not command_python.is_uv(plan.command):
+        context.post(PreloadChecking())
+        context.start_optional(
+            "the check of --preload", lambda: _check(context), fallback=lambda _: PreloadChecked()
+        )
+
+
+async def _check(context: Context) -> PreloadChecked:
+    while not await context.until(lambda snapshot: snapshot.is_set_up and snapshot.report.address, _POLL):
+        pass
+    line = shlex.join([sys.executable, "-P", "-m", _CHECK])
+    ended = await shell.run(line, variables.for_workers(context), spares_children=False)
+    if not ended.status:
+        return PreloadChecked()
+    problem = ended.last_line or f"importing its modules ends Python with code {ended.status}"
+    return PreloadChecked(Fault(context.snapshot.name, "preload", f"--preload: {problem}"))

@@ -1,0 +1,48 @@
+"""Whether the command of a `run` is this very Python, which --preload and a twin need."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+# Python's options that leave its start-up as it is. Any other, such as -S or -I, means a cold start.
+_SWITCHES = re.compile(r"-[uBObdqsP]+|-[WX].+")
+_WITH_A_VALUE = ("-W", "-X")
+
+
+def first_folder(command: Sequence[str], env: Mapping[str, str]) -> str | None:
+    """The folder that Python will put first on `sys.path`, or "" for none. None if the command is another program."""
+    program = shutil.which(command[0], path=env.get("PATH")) if command else None
+    here = Path(sys.executable)
+    if not (program and Path(program).absolute().parent == here.parent and here.samefile(program)):
+        return None
+    words, is_safe = list(command[1:]), bool(env.get("PYTHONSAFEPATH"))
+    while words and (words[0] in _WITH_A_VALUE or _SWITCHES.fullmatch(words[0])):
+        is_safe = is_safe or bool(re.fullmatch(r"-[^WX]*P.*", words[0]))
+        del words[: 2 if words[0] in _WITH_A_VALUE else 1]
+    if words and re.match(r"-[uB]*[mc]", words[0]):
+        return "" if is_safe else str(Path.cwd())
+    if not words or words[0].startswith("-"):
+        return None
+    return "" if is_safe else os.path.dirname(os.path.realpath(words[0]))  # noqa: PTH120
+
+
+def is_uv(command: Sequence[str]) -> bool:
+    return bool(command) and Path(command[0]).name in ("uv", "uvx")
+
+
+def why_cold(command: Sequence[str], has_preload: bool) -> str:
+    """For a command that is another program: what to say once, if that costs the user anything."""
+    if is_uv(command):
+        return (
+            "under `uv run` the driver starts cold, and so do actors in an environment of uv's, which uv may change "
+            "at any start; for warm starts, install raybootd there and run that environment's `python`"
+        )
+    if has_preload:
+        return (
+            f"--preload applies to the actors, but the driver starts cold, since the command is {command[0]} and not "
+            f"`python SCRIPT` or `python -m MODULE` with {sys.executable}"
+        )
+    return ""

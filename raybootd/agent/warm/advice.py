@@ -1,0 +1,75 @@
+"""Finding the --preload that would have saved a restart its imports, by sampling a process's stacks from outside."""
+
+import asyncio
+import itertools
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+from raybootd import patches
+from raybootd.host.stacks import threads
+
+PERIOD = 0.5
+# Less than this is not worth a line.
+WORTH_SAYING = 2.0
+# The imports are over once none was seen for this long. A worker may first wait for the others of its group.
+QUIET_AFTER_IMPORTS, QUIET_BEFORE_IMPORTS = 4.0, 20.0
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+
+
+async def time_imports(pid: int, python_path: str) -> dict[str, float]:
+    """Seconds by module, in the order of their imports. `python_path` is the process's PYTHONPATH."""
+    seconds: dict[str, float] = defaultdict(float)
+    sampled_at = importing_at = time.monotonic()
+    while sampled_at < importing_at + _quiet_time(seconds):
+        await asyncio.sleep(PERIOD)
+        try:
+            stacks = await asyncio.to_thread(threads.modules_being_run, pid)
+        except threads.Unreadable:
+            stacks = []
+        before, sampled_at = sampled_at, time.monotonic()
+        if module := next(filter(None, (outermost_library(stack, python_path) for stack in stacks)), None):
+            seconds[module] += sampled_at - before
+            importing_at = sampled_at
+    return seconds
+
+
+def _quiet_time(seconds: Mapping[str, float]) -> float:
+    return QUIET_AFTER_IMPORTS if sum(seconds.values()) >= WORTH_SAYING else QUIET_BEFORE_IMPORTS
+
+
+def outermost_library(files: Sequence[str], python_path: str) -> str:
+    """The module to name for a stack on which these files are being imported, the outermost first."""
+    # A worker's main program is among them.
+    files = [file for file in files if not file.endswith(patches.WORKER_SCRIPT)]
+    installed = (found[1] for file in files if (found := _INSTALLED.fullmatch(file)))
+    folders = list(filter(None, python_path.split(os.pathsep)))
+    on_the_path = (
+        os.path.relpath(file, folder)
+        for file in files
+        for folder in folders
+        if PurePath(file).is_relative_to(folder)
+    )
+    parts = PurePath(next(itertools.chain(installed, on_the_path), "").removesuffix(".py")).parts
+    # A private module is imported by its package. That also drops `__init__`.
+    public = [*parts[:1], *itertools.takewhile(lambda part: not part.startswith("_"), parts[1:])]
+    return "" if public[:1] == ["raybootd"] else ".".join(public)
+
+
+def advice(seconds: Mapping[str, float], warm_modules: Sequence[str], preload: Sequence[str]) -> str:
+    """One sentence; empty if --preload would have saved little. A twin has `warm_modules` anyway."""
+
+    def is_covered(module: str, by: Sequence[str]) -> bool:
+        return any(f"{other}.".startswith(f"{module}.") for other in by)
+
+    slow = {
+        module: time for module, time in seconds.items() if not is_covered(module, [*warm_modules, *preload])
+    }
+    if sum(slow.values()) < WORTH_SAYING:
+        return ""
+    more = [module for module in slow if not is_covered(module, [other for other in slow if other != module])]
+    flag = f"--preload {','.join([*preload, *more])}"
+    return f"a restart has spent {sum(slow.values()):.0f} s on imports, which `{flag}` would have saved"

@@ -1,0 +1,59 @@
+"""The kinds of twin that the running jobs can use. Every node adds what it has seen, so that the spares know it too."""
+
+import hashlib
+from collections.abc import Collection, Iterable
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+MOST_KINDS = 16
+# A kind of which no node has had an actor for this long gets no more twins. Nodes renew it after a fifth of that.
+KEPT_FOR = 900.0
+
+
+class Kind(Struct, frozen=True, kw_only=True):
+    """How Ray starts some of a job's workers. A twin that is started the same way fits any of their actors."""
+
+    # Ray's session and job. Under `run` all attempts are one job, and this is that of the first.
+    job: str
+    # How the environment differs from that of the node's Ray, and the working folder if it is not the node's.
+    env: dict[str, str | None]
+    cwd: str = ""
+    # Its actors are Ray Train's own, which begin by importing `ray.train`.
+    train: bool = False
+    # The most such actors that one node has had at once: in all, and without Ray's helpers.
+    count: int = 1
+    of_the_user: int = 1
+    # The wall time at which a node last had one.
+    seen: float = 0.0
+
+
+class Board(Struct, frozen=True):
+    """What the nodes share through GCS. Merging only adds, so that they agree whichever of them writes last."""
+
+    kinds: dict[str, Kind] = {}
+    # By job: which --preload would have saved time.
+    advice: dict[str, str] = {}
+
+
+def key(kind: Kind, by_job: bool) -> str:
+    alike = (kind.job if by_job else "", kind.env, kind.cwd, kind.train)
+    return hashlib.sha256(msgspec.json.encode(alike, order="sorted")).hexdigest()[:16]
+
+
+def merged(boards: Iterable[Board], now: float, ended: Collection[str] = ()) -> Board:
+    """Of a kind's `job` and of a job's advice, the first counts."""
+    kinds: dict[str, Kind] = {}
+    advice: dict[str, str] = {}
+    for board in boards:
+        advice = board.advice | advice
+        for name, kind in board.kinds.items():
+            first = kinds.get(name, kind)
+            seen = kind.seen if kind.seen > first.seen + KEPT_FOR / 5 else first.seen
+            count, of_the_user = max(first.count, kind.count), max(first.of_the_user, kind.of_the_user)
+            kinds[name] = replace(first, count=count, of_the_user=of_the_user, seen=seen)
+    wanted = (name for name, kind in kinds.items() if now < kind.seen + KEPT_FOR and kind.job not in ended)
+    latest = sorted(wanted, key=lambda name: (-kinds[name].seen, name))[:MOST_KINDS]
+    kept = sorted(advice.keys() - set(ended))[:MOST_KINDS]
+    return Board({name: kinds[name] for name in latest}, {job: advice[job] for job in kept})

@@ -1,0 +1,1 @@
+"""The patches that run in the job's own processes: its drivers and workers."""

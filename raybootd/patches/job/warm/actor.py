@@ -1,0 +1,53 @@
+"""The moment at which a worker becomes an actor: Ray has set its threads and GPUs, and its class is not loaded yet."""
+
+import os
+import sys
+from typing import Any
+
+from raybootd import patches
+from raybootd.core.protocol.ray_names import is_helper
+from raybootd.patches import wrapping
+from raybootd.patches.job.warm import imports
+from raybootd.patches.table import Patch
+
+_is_installed = False
+
+
+def install(patch: Patch) -> None:
+    """`twins` and `preload` share this wrapper."""
+    global _is_installed
+    if sys.argv[0].endswith(patches.WORKER_SCRIPT) and not _is_installed:
+        _is_installed = True
+        wrapping.wrap(
+            patch, patch.targets[0], ("job_id", "actor_creation_function_descriptor"), before=_prepare
+        )
+
+
+def _prepare(manager: Any, job_id: Any, actor_creation_function_descriptor: Any) -> None:
+    worker, wanted = sys.modules["ray._private.worker"].global_worker, actor_creation_function_descriptor
+    # Ray calls the same method for a handle to another actor.
+    if worker.actor_id.is_nil() or worker.actors:
+        return
+    if imports.pools_are_minimal:
+        imports.pools_are_minimal = False
+        _size_thread_pools(int(os.environ.get(imports.THREADS) or len(os.sched_getaffinity(0))))
+    # An idle worker, which Ray had started for tasks.
+    if not imports.are_done and not is_helper(wanted.module_name, wanted.class_name):
+        imports.are_done = True
+        try:
+            imports.import_all(imports.preload())
+        except imports.Failed as error:
+            print(f"raybootd: --preload: {error}", file=sys.stderr)
+
+
+def _size_thread_pools(threads: int) -> None:
+    """Give the libraries that were imported early as many threads as they would take if imported now."""
+    if threads == 1:
+        return
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.set_cpu_count(threads)

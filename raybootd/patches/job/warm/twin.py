@@ -1,0 +1,188 @@
+"""A twin's life: it does the early imports, waits, and takes the place of one process that starts.
+
+It tells the agent `pid`, and then `failed` or `ready`, and at last `refused` or `taken`. It ends when the agent does.
+"""
+
+import contextlib
+import importlib
+import os
+import re
+import select
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn, TypedDict
+
+from raybootd import memory_file, patches
+from raybootd.keeper import tree, wire
+from raybootd.patches.job.warm import imports, process, variables
+
+HANDOVER_LIMIT = 10.0
+# What `ps` shows of a twin that waits.
+TITLE = "raybootd-twin"
+_CODE = re.compile(r".*\.(py|so|pth|dist-info|egg-info|egg-link)")
+
+
+class Order(TypedDict):
+    # The name of the socket on which it is to wait.
+    socket: str
+    # As `patches.COMMAND` for the command's twin, and None for a worker's.
+    command_folder: str | None
+    rays_modules: list[str]
+
+
+class Start(TypedDict):
+    argv: list[str]
+    env: dict[str, str]
+
+
+def wait_for_a_start() -> str | None:
+    """Return only if this process is to run its main program, with the order's `command_folder`."""
+    with socket.socket(fileno=int(os.environ.pop(patches.TWIN))) as agent:
+        agent.set_inheritable(False)
+        order: Order = wire.receive(agent)[0]
+        wire.send(agent, {"pid": os.getpid()})
+        twin = _Twin(order, agent)
+        twin.load()
+        with wire.listen(order["socket"]) as listener:
+            wire.send(agent, {"ready": True})
+            caller, pid = twin.accept(listener)
+        twin.take_over(caller, pid)
+    return order["command_folder"]
+
+
+class _Twin:
+    def __init__(self, order: Order, agent: socket.socket) -> None:
+        self._order, self._agent = order, agent
+        self._is_worker = order["command_folder"] is None
+        self._env = variables.early(os.environ, self._is_worker)
+        self._inherited = process.Inherited.of(os.getpid())
+        # What the imports print is held back for the start that this twin serves.
+        self._printed = {fd: memory_file.create("output") for fd in (1, 2)}
+        for fd, file in self._printed.items():
+            os.dup2(file, fd)
+        self._folders = [*sys.path, *os.environ.get(variables.FOLDERS, "").split(os.pathsep)]
+        self._folders.append(order["command_folder"] or "")
+        self._importable = [_modules_in(folder) for folder in self._folders]
+        self._files: dict[str, object] = {}
+
+    def load(self) -> None:
+        try:
+            if (folder := self._order["command_folder"]) is None:
+                imports.in_worker(self._order["rays_modules"])
+            else:
+                imports.in_command(folder)
+        except imports.Failed as error:
+            self._end(failed=str(error))
+        if imports.has_started_gpu():
+            self._end(failed="its imports start CUDA")
+        # Not `getattr`, which makes a lazy module load.
+        loaded = (
+            object.__getattribute__(one, "__dict__") for one in [*sys.modules.values()] if _is_module(one)
+        )
+        files = [sys.executable, *(names.get("__file__") for names in loaded)]
+        self._files = {file: _stamp(file) for file in files if isinstance(file, str)}
+        process.show_arguments([TITLE])
+
+    def _end(self, **news: object) -> NoReturn:
+        with contextlib.suppress(OSError):
+            wire.send(self._agent, news)
+        os._exit(0)
+
+    def accept(self, listener: socket.socket) -> tuple[socket.socket, int]:
+        while self._agent not in select.select([self._agent, listener], [], [])[0]:
+            caller = listener.accept()[0]
+            with contextlib.suppress(PermissionError):
+                return caller, wire.peer(caller)
+            caller.close()
+        os._exit(0)
+
+    def take_over(self, caller: socket.socket, pid: int) -> None:
+        """The caller may have given up, and started cold. Then it never confirms, and only one of the two goes on."""
+        caller.settimeout(HANDOVER_LIMIT)
+        start: Start
+        start, fds = wire.receive(caller)
+        if not self._is_worker:
+            # The keeper cannot wait for the checks. From here on this process is the command, warm or cold.
+            wire.send(caller, "")
+            wire.receive(caller)
+        for fd, target in zip(fds, wire.STDIO, strict=True):
+            os.dup2(fd, target)
+            os.close(fd)
+        try:
+            refusal = self._difference(start, pid) or self._become(start, pid)
+        except Exception as error:  # noqa: BLE001  whatever fails here, the start must go on cold
+            refusal = f"the twin failed: {error!r}"
+        with contextlib.suppress(OSError):
+            wire.send(self._agent, {"refused": refusal} if refusal else {"taken": True})
+        if self._is_worker:
+            wire.send(caller, refusal)
+            if refusal:
+                os._exit(0)
+            wire.receive(caller)
+            caller.settimeout(None)
+            process.end_with(caller)
+        elif refusal:
+            process.start_cold(start["argv"], start["env"], pid)
+        caller.close()
+        self._print_held_output()
+
+    def _difference(self, start: Start, pid: int) -> str:
+        """Why a cold start might come out otherwise; empty if it would not."""
+        if changed := variables.changes(self._env, variables.early(start["env"], self._is_worker)):
+            return f"its {next(iter(changed))} differs from the twin's"
+        if not self._is_worker and start["env"].get(patches.COMMAND) != self._order["command_folder"]:
+            return "its script has moved"
+        if reason := self._inherited.difference(process.Inherited.of(pid)):
+            return reason
+        for folder, modules in zip(self._folders, self._importable, strict=True):
+            if _modules_in(folder) != modules:
+                return f"a module has been added to {folder}, or removed"
+        return next(
+            (f"{file} has changed" for file, stamp in self._files.items() if _stamp(file) != stamp), ""
+        )
+
+    def _become(self, start: Start, pid: int) -> str:
+        process.show_owner(start["env"][tree.OWNER])
+        process.show_arguments(start["argv"])
+        self._inherited.take_on(process.Inherited.of(pid), with_signals=self._is_worker)
+        os.environ.update(variables.late(start["env"], self._is_worker))
+        os.environ[tree.OWNER] = start["env"][tree.OWNER]
+        if self._is_worker:
+            sys.orig_argv[:], sys.argv[:] = start["argv"], start["argv"][1:]
+        importlib.invalidate_caches()
+        return ""
+
+    def _print_held_output(self) -> None:
+        for fd, file in self._printed.items():
+            with (
+                contextlib.suppress(OSError),
+                os.fdopen(file, "rb") as held,
+                os.fdopen(fd, "wb", closefd=False) as output,
+            ):
+                held.seek(0)
+                output.write(held.read())
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), type(sys))
+
+
+def _stamp(file: str) -> object:
+    with contextlib.suppress(OSError):
+        status = Path(file).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
+def _modules_in(folder: str) -> set[str]:
+    """Not the job's output, which may land in the same folder."""
+    with contextlib.suppress(OSError):
+        entries = list(os.scandir(folder)) if folder else []
+        return {
+            entry.name
+            for entry in entries
+            if _CODE.fullmatch(entry.name)
+            or (entry.is_dir() and os.access(f"{entry.path}/__init__.py", os.F_OK))
+        }
+    return set()

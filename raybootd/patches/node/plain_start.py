@@ -1,0 +1,51 @@
+"""`ray start`, with no more changed than any Ray allows: `python -m raybootd.patches.node.plain_start FOLDER ARG...`."""
+
+import importlib.metadata
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from raybootd.core.protocol.ray_names import GCS, RAYLET
+from raybootd.patches.node import children
+from raybootd.rayctl import agents, handoff, internals, logs
+
+POLL = 0.02
+
+
+def prepare(folder: Path) -> None:
+    """What every `ray start` gets, adapted or not."""
+    children.adapt(folder / "home")
+    orders = handoff.read_orders(folder)
+    if orders and orders.loopback and not internals.lacking(internals.LOOPBACK_WORKERS):
+        from ray._private import ray_constants, services
+
+        # The switch that keeps Ray on loopback also forbids workers, so this process alone lifts it.
+        ray_constants.ENABLE_RAY_CLUSTER = True
+        services.get_node_ip_address = lambda address=None: "127.0.0.1"
+
+
+def watch(folder: Path, temp: Path, args: list[str], limits: list[str]) -> int:
+    """Run it in a child, and tell the agent from outside when it is up. Returns its exit code."""
+    started = temp / "ray_current_cluster"
+    started.unlink(missing_ok=True)
+    ray = subprocess.Popen([sys.executable, "-P", "-m", __name__, str(folder), *args])
+    while not started.exists() and ray.poll() is None:
+        time.sleep(POLL)
+    if ray.poll() is None:
+        running = {child.name(): child for child in psutil.Process(ray.pid).children()}
+        options = agents.raylet_options(running[RAYLET].pid)
+        pids = {name: running[name].pid for name in (RAYLET, GCS) if name in running}
+        logs.open_to_drivers(log_folder := str(temp.joinpath("session_latest", "logs").resolve()))
+        handoff.write(
+            folder, handoff.Progress(options["node_id"], log_folder, pids, serves=True, limits=limits)
+        )
+    return ray.wait()
+
+
+if __name__ == "__main__":
+    prepare(Path(sys.argv[1]))
+    sys.argv = ["ray", *sys.argv[2:]]
+    importlib.metadata.distribution("ray").entry_points["ray"].load()()

@@ -1,0 +1,256 @@
+"""What each patch does beside Ray's own code, and what it does when that has changed. No cluster is started."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from raybootd import patches
+from raybootd.config import values
+from raybootd.net import forward, keepalive
+from raybootd.net.relay import Relay
+from raybootd.patches import table
+from raybootd.patches.job import checkpoints, no_node, setup_worker, teardown, user
+from raybootd.rayctl import internals, warm
+from tests.conftest import need_module
+from tests.hosts import ROOT
+
+EVERY_PATCH = ",".join(patch.name for patch in table.IN_JOB)
+SHOW = (
+    "import json, os, ray, sys; print(json.dumps([sys.argv, os.getcwd(), dict(os.environ)], sort_keys=True))"
+)
+TEAR_DOWN = """
+import sys, types, ray
+from ray.train.torch.config import _TorchBackend
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2._internal.execution.worker_group.poll import WorkerGroupPollStatus, WorkerStatus
+
+class Group(list):
+    def get_latest_poll_status(self):
+        return WorkerGroupPollStatus({0: WorkerStatus(running=False, error=self[0])})
+
+    def execute_async(self, *_, **__):
+        asked.append(type(self[0]).__name__)
+
+ray.get = lambda *_, **__: None
+for setting in ({}, {sys.argv[1]: "9"}):
+    asked = []
+    __import__("os").environ.update(setting)
+    for error in (None, ValueError(), WorkerHealthCheckFailedError("it died", OSError())):
+        _TorchBackend().on_shutdown(Group([error]), None)
+    print(*asked)
+"""
+
+
+@pytest.mark.parametrize(
+    ("context", "is_short"),
+    [
+        ({}, True),
+        ({"env_vars": {"WORDS": "a 'b' \"c\"\n"}, "command_prefix": ["cd", "/", "&&"]}, True),
+        ({"env_vars": {"WORDS": "${HOME}/x"}}, False),
+    ],
+)
+def test_a_worker_starts_as_through_rays_own_script(tmp_path, context, is_short):
+    (worker := tmp_path / "the worker.py").write_text(SHOW)
+    words = [str(worker), "--name=a b", "--language=PYTHON"]
+    words.append(f"--serialized-runtime-env-context={json.dumps(context)}")
+    rays = Path(warm.worker_script()).with_name(Path(internals.SETUP_WORKER).name)
+    ours, theirs = (
+        subprocess.check_output([sys.executable, script, *words]) for script in (setup_worker.__file__, rays)
+    )
+    assert json.loads(ours) == json.loads(theirs)
+    assert bool(setup_worker.plain_start(words)) == is_short
+
+
+def python(*argv, on=EVERY_PATCH, cwd=None, **variables):
+    env = os.environ | ({patches.ENABLED: on} if on else {}) | variables
+    return subprocess.run([sys.executable, *argv], env=env, cwd=cwd, capture_output=True, text=True)
+
+
+def needs_this_ray(name):
+    if internals.installed() < table.BY_NAME[name].since:
+        pytest.skip(f"this Ray is older than the patch {name}")
+
+
+def test_only_a_group_with_a_dead_worker_is_not_waited_for_and_the_users_setting_holds():
+    needs_this_ray("train-teardown")
+    need_module("torch")
+    ran = python("-c", TEAR_DOWN, teardown.TIMEOUT)
+    assert ran.stdout.splitlines() == ["NoneType ValueError", f"NoneType ValueError {teardown.DEAD_WORKER}"]
+
+
+def test_trains_callback_stands_beside_the_users_and_needs_no_raybootd_in_the_controller(tmp_path):
+    needs_this_ray("train-checkpoints")
+    program = """
+        import ray.cloudpickle, ray.train
+        from ray.train.v2._internal.callbacks.env_callback import _initialize_env_callbacks
+        made = _initialize_env_callbacks()
+        print(*(type(one).__name__ for one in made))
+        pickled = ray.cloudpickle.dumps(made)
+        import sys
+        sys.modules.update({name: None for name in sys.modules if name.startswith("raybootd")})
+        print(*(type(one).__name__ for one in ray.cloudpickle.loads(pickled)))
+    """
+    ran = python("-c", textwrap.dedent(program), **{checkpoints.CALLBACKS: "ray.train.UserCallback"})
+    assert ran.stdout.splitlines() == ["UserCallback CheckpointNote"] * 2, ran.stderr
+
+
+def test_a_driver_without_a_node_gets_rays_exception_with_the_advice():
+    program = "import ray\ntry: ray.init()\nexcept ConnectionError as error: print(error)"
+    ran = python("-c", program, RAY_ADDRESS="127.0.0.1:1", **{no_node.VARIABLE: "do this"})
+    assert (ran.returncode, ran.stdout.partition(" runs ")[2]) == (
+        0,
+        "no node of this cluster, which a Ray driver needs; do this\n",
+    )
+
+
+def test_ray_has_each_target_and_no_patch_complains_of_it():
+    on = table.choose(["all"], internals.installed(), internals.is_importable)
+    assert on.remark == ""
+    assert on == table.choose(["all"], internals.installed(), internals.is_in_source)
+    modules = {target.partition(":")[0] for name in on.names for target in table.BY_NAME[name].targets}
+    program = f"import contextlib\nfor module in {sorted(modules)}:\n"
+    program += "    with contextlib.suppress(ModuleNotFoundError): __import__(module)"
+    ran = python("-c", program, on=",".join(on.names), **{user.VARIABLE: "ada", no_node.VARIABLE: "-"})
+    assert (ran.returncode, "raybootd" in ran.stderr) == (0, False), ran.stderr
+
+
+@pytest.mark.parametrize("is_the_command", [False, True])
+def test_a_python_that_never_imports_ray_gets_no_module_and_keeps_its_own(tmp_path, is_the_command):
+    for name in ("json", "socket", "types", "typing", "importlib", "contextlib", "re"):
+        (tmp_path / f"{name}.py").write_text("OWN = True")
+    (script := tmp_path / "helper.py").write_text(
+        "import sys\nprint(sorted(name for name in sys.modules if not name.startswith('raybootd')))\n"
+        "import json, socket, types, typing, re\nprint(json.OWN, socket.OWN, types.OWN, typing.OWN, re.OWN)"
+    )
+    variables = {"RAYBOOTD_EXCEPTION_FILE": str(tmp_path / "exception"), "RAYBOOTD_READER_PID": "1"}
+    variables |= (
+        {user.VARIABLE: "ada", patches.PRELOAD: "re"} if not is_the_command else {patches.COMMAND: ""}
+    )
+    ours, plain = python(script, **variables), python(script, on="")
+    assert (ours.stdout, ours.stderr) == (plain.stdout, "")
+    assert ours.stdout.endswith("True True True True True\n")
+
+
+def test_the_commands_own_exception_is_noted_though_it_never_imports_ray(tmp_path):
+    file = tmp_path / "exception"
+    python("-c", "raise KeyError(7)", RAYBOOTD_EXCEPTION_FILE=str(file), **{patches.COMMAND: ""})
+    assert file.read_text() == "KeyError: 7"
+
+
+def test_without_patches_nothing_of_raybootds_is_loaded():
+    program = "import ray, sys; print([name for name in sys.modules if name.startswith('raybootd')])"
+    assert python("-c", program, on="", **{user.VARIABLE: "ada"}).stdout == "[]\n"
+
+
+def test_the_pth_file_is_one_line():
+    (line,) = (ROOT / "raybootd" / "raybootd.pth").read_text().splitlines()
+    assert all(name in line for name in (patches.ENABLED, patches.DASHBOARD_CALLS))
+
+
+def test_ray_is_imported_beside_an_import_finder_of_the_old_style():
+    program = """
+        import sys
+        class Old:
+            def find_module(self, name, path=None): return None
+        sys.meta_path.insert(1, Old())
+        from ray.job_config import JobConfig
+        print(JobConfig().metadata)
+    """
+    ran = python("-c", textwrap.dedent(program), **{user.VARIABLE: "ada"})
+    assert ran.stdout == "{'raybootd_user': 'ada'}\n", ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("job_config", "said"),
+    [
+        ("class JobConfig:\n    def __init__(self, labels=None): pass", "no longer takes metadata"),
+        ("class JobConfig:\n    def __init__(self, metadata=None): pass", "no attribute 'metadata'"),
+        ("class Renamed: pass\ndef __getattr__(name): return Renamed", "no longer takes metadata"),
+    ],
+    ids=["other parameters", "other behaviour", "moved"],
+)
+def test_on_a_changed_ray_the_original_runs_and_one_line_says_what_is_off(tmp_path, job_config, said):
+    (ray := tmp_path / "ray").mkdir()
+    (ray / "__init__.py").write_text("def init(*, where=None): print('joined', where)")
+    (ray / "job_config.py").write_text(job_config)
+    program = "import ray.job_config as c; c.JobConfig(); c.JobConfig(); import ray; ray.init(where=1)"
+    ran = python("-c", program, cwd=tmp_path, **{user.VARIABLE: "ada"})
+    assert (ran.returncode, ran.stdout, ran.stderr.count("\n")) == (0, "joined 1\n", 1), ran.stderr
+    assert said in ran.stderr
+    assert "the patch job-user is off" in ran.stderr
+
+
+class TestTheChoice:
+    NEWER = (table.NEWEST_TESTED[0], table.NEWEST_TESTED[1] + 1)
+
+    def choose(self, setting, ray=table.NEWEST_TESTED, has=lambda target: True):
+        return table.choose(setting and values.patches(setting), ray, has)
+
+    def test_by_default_all_are_on_that_were_tested_on_this_ray(self):
+        assert self.choose(None) == (tuple(EVERY_PATCH.split(",")), True, "")
+        assert "train-teardown" not in self.choose(None, table.OLDEST_TESTED).names
+
+    def test_on_a_newer_ray_they_are_off_until_they_are_asked_for(self):
+        names, quick_start, remark = self.choose(None, self.NEWER)
+        assert (names, quick_start, "--patches all" in remark) == ((), False, True)
+        assert self.choose("all", self.NEWER) == self.choose(None)
+        assert self.choose("Lost_Hosts, twins,", self.NEWER) == (("twins", "lost-hosts"), False, "")
+
+    def test_none_leaves_rays_daemons_as_they_are(self):
+        assert self.choose("none") == ((), True, "")
+
+    def test_one_whose_target_has_gone_is_off_and_named(self):
+        names, _, remark = self.choose(None, has=lambda target: "async_compat" not in target)
+        assert set(EVERY_PATCH.split(",")) - set(names) == {"coroutines"}
+        assert "get_new_event_loop, so the patch coroutines is off" in remark
+
+    @pytest.mark.parametrize("text", ["", "twin", "none,twins", "quick-start"])
+    def test_a_wrong_list_is_refused_with_the_names(self, text):
+        with pytest.raises(ValueError, match="give all, none, or some of twins"):
+            values.patches(text)
+
+
+def test_every_module_that_runs_in_another_program_belongs_to_a_row():
+    folder = ROOT / "raybootd" / "patches"
+    found = {f"{file.parent.name}.{file.stem}" for file in folder.glob("*/[!_]*.py")}
+    parts = {"job.sockets", "job.node_variables", "node.starter", "node.spare_core", "node.supervisors"}
+    assert found - parts == {patch.module for patch in table.BY_NAME.values()} - {"job.warm.actor"}
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+async def test_a_call_outwaits_its_own_timeout_while_the_dashboard_starts(monkeypatch, is_encrypted):
+    need_module("requests")
+    import requests
+
+    monkeypatch.setattr(keepalive, "PERIOD", 0.1)
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nup")
+        writer.close()
+
+    async def dial(request):
+        return await asyncio.open_connection(*late.getsockname()), request
+
+    with socket.socket() as late, socket.create_server(("127.0.0.1", 0)) as port:
+        late.bind(("127.0.0.1", 0))
+        url, relay = f"http://127.0.0.1:{port.getsockname()[1]}/", Relay(30, is_http=True)
+        relay.point(late.getsockname())
+        if is_encrypted:
+            server = await asyncio.start_server(lambda *caller: forward.serve(caller, dial, 30), sock=port)
+            serving = asyncio.create_task(server.serve_forever())
+        else:
+            serving = asyncio.create_task(relay.serve(port))
+        call = asyncio.create_task(asyncio.to_thread(requests.get, url, timeout=2))
+        await asyncio.sleep(3)
+        with contextlib.closing(await asyncio.start_server(answer, sock=late)):
+            assert (await call).text == "up"
+        serving.cancel()
