@@ -135,23 +135,36 @@ def _goes_by(agent: tuple[str, int], deadline: float) -> bool:
 
 
 def restart(args: Arguments) -> int:
-    cluster = access.find(args.flags)
+    """If a restart is under way, the head gives its id, and this command waits for that one."""
+    access.find(args.flags)  # with no cluster there is nothing to wait for
     watch = watching_nodes.Watch(args.flags)
     before, deadline = watch.until(lambda status: "", RESTART_PATIENCE), time.monotonic() + RESTART_PATIENCE
-    while not (answer := cluster.ask("restart", Answer, force=args.force)).done:
+    while True:
+        try:
+            answer = access.find(args.flags).ask("restart", Answer, force=args.force)
+        except Unreachable as error:  # another restart may be replacing the agents
+            answer = Answer(False, str(error))
+        if answer.done:
+            break
         if time.monotonic() > deadline:
             raise RaybootdError(answer.text)
         time.sleep(watching_nodes.PERIOD)
-    were_ready = sum(node.state == "ready" for node in before.nodes)
+    were_ready = {node.listed_as for node in before.nodes if node.state == "ready"}
 
     def waits_for(status: Status) -> str:
-        if status.restart != answer.text:
+        if status.state == "stopping":
+            raise RaybootdError("the cluster was stopped meanwhile")
+        # Any other id is that of a later restart, which does all that this one would have.
+        if status.restart is None:
             raise RaybootdError("the restart was called off; `raybootd events` says why")
         if status.restarting:
             return "Ray to stop on the head"
         back = sum(node.state == "ready" for node in status.nodes)
+        taken_out = {node.listed_as for node in status.nodes if watching_nodes.drains_of(node)}
         is_up = status.state == "ready" or (status.session and before.state != "ready")
-        return "" if is_up and back >= were_ready else f"Ray to start: {status.summary}"
+        if is_up and not status.restart_pending and back >= len(were_ready - taken_out - set(status.removed)):
+            return ""
+        return f"Ray to start: {status.summary}"
 
     status = watch.until(waits_for, RESTART_LIMIT)
     print(f"Ray has started anew: {status.summary}")
@@ -193,7 +206,7 @@ def undrain(args: Arguments) -> int:
         return 0
     for name in names:
         try:
-            print(cluster.ask("undrain", Answer, node=name).text)
+            print(cluster.ask("undrain", Answer, node=name, force=args.force).text)
         except (Unreachable, Foreign):
             raise
         except RaybootdError as error:
@@ -230,6 +243,9 @@ def handover(args: Arguments) -> int:
         try:
             status = cluster.ask("status", Status)
             if status.epoch > before.epoch and status.head and status.session:
+                wanted = watching_nodes.find(status, args.node) if args.node else None
+                if wanted and wanted.name != status.head:
+                    raise RaybootdError(f"{status.head} has become head, and not {wanted.name}")
                 answer = Answer(True, f"{status.head} is head, epoch {status.epoch}")
         except Unreachable:
             pass

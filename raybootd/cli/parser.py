@@ -123,6 +123,12 @@ def _drain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reason", metavar="TEXT", default="", help="For `status` to show.")
 
 
+def _undrain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--force", action="store_true", help="Also end the drains of other users, and of a roll that runs."
+    )
+
+
 def _roll(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", metavar="NODES", nargs="*", help="A host list. Default: all.")
     parser.add_argument(
@@ -267,9 +273,9 @@ COMMANDS: dict[str, tuple[str, str, str, list[Callable[[argparse.ArgumentParser]
     ),
     "undrain": (
         "control.undrain",
-        "Put drained or removed nodes back, or quarantined ones if their checks now pass.",
+        "Put back nodes that you have drained or removed, or quarantined ones if their checks now pass.",
         "",
-        [_node, _finding],
+        [_node, _undrain, _finding],
     ),
     "remove": (
         "control.remove",

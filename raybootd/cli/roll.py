@@ -1,7 +1,9 @@
 """`roll`: the operator's command for each node in turn, while that node is out of work."""
 
 import contextlib
+import fcntl
 import hashlib
+import itertools
 import math
 import os
 import shlex
@@ -17,20 +19,20 @@ import msgspec
 from raybootd import access
 from raybootd.cli.control import as_reason
 from raybootd.cli.parser import Arguments
-from raybootd.cli.watching_nodes import Watch, find, named, still_in_ray
+from raybootd.cli.watching_nodes import PERIOD, Watch, drains_of, find, named, still_in_ray
 from raybootd.config.settings import Settings
 from raybootd.core.hostlist import fold
 from raybootd.core.protocol.jobs import in_words
-from raybootd.core.protocol.messages import Answer, JobRow, Status
+from raybootd.core.protocol.messages import ROLL_MARK, Answer, DrainNote, JobRow, Status
 from raybootd.core.units import show_exit
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.host import folders
 from raybootd.net.signing import Unreachable
 
-# The reason of a roll's own drain begins so.
-MARK = "roll: "
 # A command such as `reboot` returns before the node goes, so a node is back only once it has stayed this long.
 STEADY_FOR = 5.0
+# A host whose checks pass returns from its first quarantine within this time.
+PROBATION_LIMIT = 45.0
 # The same line is a new roll once the last one has stood still for this long.
 RESUMED_WITHIN = 24 * 3600.0
 
@@ -45,18 +47,38 @@ class Progress(msgspec.Struct):
     boot: str = ""
 
 
+def _claim(base: Path, held: contextlib.ExitStack) -> Path:
+    """Return the first progress file of that line which no running roll has, and lock it until `held` closes."""
+    for number in itertools.count():
+        file = base.with_suffix(f".{number}.json" if number else ".json")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(
+                held.enter_context(file.with_suffix(".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
+            )
+        except BlockingIOError:
+            continue
+        except OSError:
+            pass  # `_save` says that nothing can be kept here
+        break
+    return file
+
+
 class Roll:
-    def __init__(self, args: Arguments, status: Status) -> None:
+    def __init__(self, args: Arguments, status: Status, held: contextlib.ExitStack) -> None:
         self._args, self._voters = args, status.voters or 1
-        self._reason = as_reason(MARK + shlex.join(args.command))
-        line = repr((status.cluster, args.names, args.command)).encode(errors="backslashreplace")
+        self._reason = as_reason(ROLL_MARK + shlex.join(args.command))
+        line = repr((status.cluster, args.names, args.command))
         home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-        self._file = Path(home, "raybootd", f"roll-{hashlib.sha256(line).hexdigest()[:16]}.json")
+        self._file = _claim(Path(home, "raybootd", f"roll-{_digest(line)}"), held)
+        # The same line, typed again on this host, owns the drain that this one leaves.
+        self._id = _digest(f"{socket.gethostname()} {access.user_name()} {self._file}")
         self._progress = Progress()
         with contextlib.suppress(OSError, msgspec.DecodeError):
             if time.time() < self._file.stat().st_mtime + RESUMED_WITHIN:
                 self._progress = msgspec.json.decode(self._file.read_bytes(), type=Progress)
-        self._watch = Watch(args.flags)
+        self._watch = Watch(args.flags, holder=self._id)
+        # This roll has a drain on the present node.
         self._is_drained = False
 
     def run(self, nodes: list[str]) -> int:
@@ -64,7 +86,9 @@ class Roll:
             print(f"going on with an earlier roll, which has done {fold(done, most=8)}", flush=True)
         while left := [name for name in nodes if name not in self._progress.done]:
             name = self._next(left)
-            self._watch = Watch(self._args.flags, f"[{len(nodes) - len(left) + 1}/{len(nodes)}] {name}: ")
+            self._watch = Watch(
+                self._args.flags, f"[{len(nodes) - len(left) + 1}/{len(nodes)}] {name}: ", self._id
+            )
             self._is_drained = False
             try:
                 self._roll(name)
@@ -99,69 +123,86 @@ class Roll:
 
         def place(name: str) -> tuple[bool, bool]:
             node = find(status, name)
-            is_begun = name == self._progress.ran_for or (node and node.drain_reason == self._reason)
+            is_begun = name == self._progress.ran_for or any(
+                d.reason == self._reason for d in drains_of(node)
+            )
             return not is_begun, bool(node and node.name == status.head)
 
         return min(left, key=place)
 
-    def _order(self, route: str, **arguments: object) -> Answer:
-        """Through a reload or a failover."""
+    def _order(self, route: str, name: str, until_done: bool = True) -> Answer:
+        """Give `drain` or `undrain` for this roll's own drain, through a reload or a failover."""
         answers: list[Answer] = []
 
         def give(status: Status) -> str:
-            answers.append(access.find(self._args.flags).ask(route, Answer, **arguments))
-            return ""
+            cluster = access.find(self._args.flags)
+            answers.append(cluster.ask(route, Answer, node=name, reason=self._reason, holder=self._id))
+            return answers[-1].text if until_done and not answers[-1].done else ""
 
         self._watch.until(give)
-        return answers[0]
+        return answers[-1]
+
+    def _is_own(self, drain: DrainNote) -> bool:
+        return drain.reason == self._reason and drain.holder in ("", self._id)
 
     def _roll(self, name: str) -> None:
-        node = find(self._status(), name)
-        self._is_drained = bool(node and (node.drained_by or node.state == "drained"))
-        stays_out = self._is_drained and not (node and (node.drain_reason or "").startswith(MARK))
+        node = find(status := self._status(), name)
+        self._is_drained = is_resumed = any(map(self._is_own, drains_of(node)))
+        is_away = node and not node.answers and not all(drain.is_roll for drain in drains_of(node))
         has_rebooted = self._progress.boot not in ("", _boot_id())
+        was_quarantined = False
         if not (name == self._progress.ran_for and (has_rebooted or not self._progress.boot)):
-            self._take_out(name, stays_out)
-            self._run_command(name)
-        if node is None or node.answers or not stays_out:
+            if name not in status.removed:
+                status = self._take_out(name)
+            if name not in status.removed:
+                node = find(status, name)
+                was_quarantined = bool(node and node.state == "quarantined" and not is_resumed)
+                self._run_command(name)
+        if not is_away:
             self._await_return(name)
-        if stays_out:
-            self._watch.say("done, and left drained as it was before")
-        else:
-            self._put_back(name)
+        self._put_back(name, was_quarantined)
 
     # Taking a node out
 
-    def _take_out(self, name: str, is_drained: bool) -> None:
+    def _take_out(self, name: str) -> Status:
         self._watch.until(lambda status: self._lacking_voters(status, name))
         status = self._watch.until(lambda status: self._move_head(status, name))
         if _is_head(status, name) and not self._can_drain_head():
-            self._watch.until(self._work_on_the_only_voter)
+            status = self._watch.until(self._work_on_the_only_voter)
             self._watch.say("it is the only voter, so it stays head and in Ray")
-            return
-        if not is_drained:
-            self._order("drain", node=name, reason=self._reason)
+            return status
+        if not self._head_has_only_anothers_drain(status, name):
+            self._order("drain", name)
             self._is_drained = True
             self._watch.say("draining")
-        self._watch.until(
+        return self._watch.until(
             lambda status: (
                 still_in_ray(status, [name])
+                or _repair(status, name)
                 or self._lacking_voters(status, name)
                 or self._move_head(status, name)
                 or (self._work_on_the_only_voter(status) if _is_head(status, name) else "")
             )
         )
 
+    def _head_has_only_anothers_drain(self, status: Status, name: str) -> bool:
+        """A head of 0.3 keeps one drain for a host, which any `drain` replaces and any `undrain` ends."""
+        node = find(status, name)
+        if node is None or node.drains is not None:
+            return False
+        return not any(map(self._is_own, drains)) if (drains := drains_of(node)) else node.state == "drained"
+
     def _can_drain_head(self) -> bool:
         return bool(access.find(self._args.flags).ask("settings", Settings).head_store)
 
     def _lacking_voters(self, status: Status, name: str) -> str:
-        """A voter that another roll has drained may go at any moment."""
+        """A voter that another roll has drained, or that runs --repair, may go at any moment."""
         node = find(status, name)
         if node is None or node.rank >= self._voters or not node.answers or self._voters < 3:
             return ""
         others = [other for other in status.nodes if other.rank < self._voters and other is not node]
-        up = [other for other in others if other.answers and not (other.drain_reason or "").startswith(MARK)]
+        up = [other for other in others if other.answers and not other.repairing]
+        up = [other for other in up if not any(drain.is_roll for drain in drains_of(other))]
         if 2 * len(up) > self._voters:
             return ""
         away = [other.name for other in others if other not in up] or status.missing or ["a voter"]
@@ -201,13 +242,27 @@ class Roll:
             self._save()
         self._watch.say(f"running {shlex.join(command)}")
         try:
-            code = subprocess.run(command, env=os.environ | {"RAYBOOTD_NODE": host}, check=False).returncode
+            process = subprocess.Popen(command, env=os.environ | {"RAYBOOTD_NODE": host})
         except OSError as error:
             raise RaybootdError(f"cannot run {command[0]!r}: {error.strerror}") from None
+        code = self._wait_for(process)
         self._progress = Progress(self._progress.done, "" if code else name)
         self._save()
         if code:
             raise RaybootdError(f"the command {show_exit(code)}")
+
+    def _wait_for(self, process: "subprocess.Popen[bytes]") -> int:
+        """Meanwhile the head hears that this roll runs, so that no `undrain` takes its drain for an abandoned one."""
+        with process:
+            try:
+                while True:
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        return process.wait(PERIOD)
+                    with contextlib.suppress(RaybootdError):  # the command may be restarting the agent
+                        access.find(self._args.flags).ask("wait", Answer, holder=self._id)
+            except KeyboardInterrupt:
+                process.kill()
+                raise
 
     def _await_return(self, name: str) -> None:
         since = math.inf
@@ -215,6 +270,8 @@ class Roll:
         def lacking(status: Status) -> str:
             nonlocal since
             node = find(status, name)
+            if name in status.removed:
+                return ""
             if not (node and node.answers):
                 since = math.inf
                 return f"it to be back: {status.summary}"
@@ -223,32 +280,52 @@ class Roll:
 
         self._watch.until(lacking, self._args.timeout + STEADY_FOR)
 
-    def _put_back(self, name: str) -> None:
-        def lacking(status: Status) -> str:
-            node = find(status, name)
-            if node is None:
-                return f"it to be back: {status.summary}"
-            if node.state in ("quarantined", "failed"):
-                raise RaybootdError(f"it is {node.state}: {node.reason}")
-            if node.state == "ready" or (node.role == "spare" and node.answers and node.state == "waiting"):
-                return ""
-            return f"it to be ready: it is {node.state}" + f" ({node.reason})" * bool(node.reason)
+    def _put_back(self, name: str, was_quarantined: bool) -> None:
+        """Release this roll's own drain. Whatever else keeps the node out stays."""
+        deadline, last_word = time.monotonic() + PROBATION_LIMIT, "back, and well"
 
-        was_drained = self._is_drained
+        def lacking(status: Status) -> str:
+            nonlocal last_word
+            node = find(status, name)
+            if name in status.removed:
+                last_word = "it has been removed"
+            elif node is None:
+                return f"it to be back: {status.summary}"
+            elif (drains := drains_of(node)) or (node.state == "drained" and not was_drained):
+                last_word = f"done, and left out ({'; '.join(map(str, drains)) or 'drained'})"
+            elif node.state == "quarantined" and was_quarantined:
+                last_word = "done, and left in quarantine until its checks pass"
+            elif node.state == "failed" or (node.state == "quarantined" and time.monotonic() >= deadline):
+                raise RaybootdError(f"it is {node.state}: {node.reason}")
+            elif not (
+                node.state == "ready" or (node.role == "spare" and node.answers and node.state == "waiting")
+            ):
+                return f"it to be ready: it is {node.state}" + f" ({node.reason})" * bool(node.reason)
+            return ""
+
+        was_drained = self._is_drained and not self._head_has_only_anothers_drain(self._status(), name)
         try:
+            self._is_drained = False
             if was_drained:
-                self._is_drained = False
-                self._order("undrain", node=name)
+                self._order("undrain", name)
             self._watch.until(lacking, self._args.timeout)
         except RaybootdError:
             # The operator may have to mend it with the command, so that runs again.
             self._progress = Progress(self._progress.done)
             self._save()
             if was_drained:
-                self._order("drain", node=name, reason=self._reason)
-                self._is_drained = True
+                self._is_drained = self._order("drain", name, until_done=False).done
             raise
-        self._watch.say("back, and well")
+        self._watch.say(last_word)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def _repair(status: Status, name: str) -> str:
+    node = find(status, name)
+    return "--repair to end there" if node and node.repairing else ""
 
 
 def _is_head(status: Status, name: str) -> bool:
@@ -288,4 +365,5 @@ def roll(args: Arguments) -> int:
         raise RaybootdError(f"there is no head: {status.summary}")
     if status.voters is None:
         raise RaybootdError("`roll` needs a standing cluster")
-    return Roll(args, status).run(_nodes(status, args.names))
+    with contextlib.ExitStack() as held:
+        return Roll(args, status, held).run(_nodes(status, args.names))

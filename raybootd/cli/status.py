@@ -3,6 +3,7 @@
 import msgspec
 
 from raybootd import access
+from raybootd.cli import watching_nodes
 from raybootd.cli.parser import Arguments
 from raybootd.cli.tables import paint, table
 from raybootd.cli.watch import show
@@ -23,9 +24,8 @@ def status(args: Arguments) -> int:
 
 def _remark(node: NodeStatus) -> str:
     differs = node.differs and f"differs from the head in {', '.join(node.differs)}"
-    by = node.drained_by and f"drained by {node.drained_by}"
-    drain = ": ".join(filter(None, (by, node.drain_reason)))
-    return "; ".join(text for text in (drain, node.reason, differs) if text)
+    drains = (str(note) for note in watching_nodes.drains_of(node) if note.user or note.reason)
+    return "; ".join(text for text in (*drains, node.reason, differs) if text)
 
 
 def render(status: Status) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from raybootd import access
 from raybootd.config.load import Flags
 from raybootd.core.hostlist import expand
-from raybootd.core.protocol.messages import NodeStatus, Status
+from raybootd.core.protocol.messages import DrainNote, NodeStatus, Status
 from raybootd.core.units import show_duration
 from raybootd.errors import RaybootdError, UsageError
 from raybootd.net.signing import Unreachable
@@ -34,6 +34,13 @@ def find(status: Status, name: str) -> NodeStatus | None:
     return next(filter(is_meant, status.nodes), None)
 
 
+def drains_of(node: NodeStatus | None) -> list[DrainNote]:
+    """Return the drains that keep that node out. A head of 0.3 tells only of the last, if it has a note."""
+    if node and node.drains is None and (node.drained_by or node.drain_reason):
+        return [DrainNote(node.drained_by or "", node.drain_reason or "")]
+    return (node and node.drains) or []
+
+
 def still_in_ray(status: Status, names: Iterable[str]) -> str:
     """What a drain of these nodes waits for; empty once it is over. Raises if it was called off."""
     nodes = [node for name in names if (node := find(status, name))]
@@ -45,8 +52,9 @@ def still_in_ray(status: Status, names: Iterable[str]) -> str:
 
 
 class Watch:
-    def __init__(self, flags: Flags, prefix: str = "") -> None:
-        self._flags, self._prefix = flags, prefix
+    def __init__(self, flags: Flags, prefix: str = "", holder: str = "") -> None:
+        """`holder` is the id of the roll that watches."""
+        self._flags, self._prefix, self._holder = flags, prefix, holder
 
     def say(self, text: str) -> None:
         print(self._prefix + text, flush=True)
@@ -56,7 +64,7 @@ class Watch:
         began, said, last = time.monotonic(), "", ("", 0.0)
         while True:
             try:
-                status = access.find(self._flags).ask("status", Status)
+                status = access.find(self._flags).ask("status", Status, holder=self._holder)
                 lacking = waits_for(status) if status.head else f"a head: {status.summary}"
             except Unreachable as error:
                 lacking = f"the cluster: {error}"

@@ -173,7 +173,9 @@ def _large_cluster() -> dict[str, str]:
 
 
 def for_store(folder: str) -> dict[str, str]:
-    return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": folder}
+    # A new GCS has no connection to a host that is cut off, so its checks fail at once and would take only 17 s.
+    patience = _unless_set({"RAY_health_check_initial_delay_ms": "45000"})
+    return {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": folder} | patience
 
 
 def _unless_set(defaults: dict[str, str]) -> dict[str, str]:

@@ -302,6 +302,7 @@ VARIABLES = (
     "RAY_gcs_storage",
     "RAY_gcs_storage_path",
     "RAY_health_check_failure_threshold",
+    "RAY_health_check_initial_delay_ms",
     "RAY_health_check_period_ms",
     "RAY_health_check_timeout_ms",
     "RAY_num_server_call_thread",

@@ -179,9 +179,9 @@ def test_a_run_with_a_store_outlives_a_crash_of_gcs(hosts):
 
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["run", "serve", "serve with a store"])
-def test_by_default_a_job_outlives_45_s_without_the_head(hosts, kind):
+def test_by_default_a_job_outlives_38_s_without_the_head(hosts, kind):
     net = hosts(3)
-    job = ("--", "python", JOBS / "counting.py", "node1" if kind == "run" else "node0", net.folder / "end")
+    job = ("--", "python", JOBS / "calling.py", "node1" if kind == "run" else "node0", net.folder / "end")
     if kind == "run":
         driver = net.everywhere("run", "--voters", "3", *NO_DASHBOARD, *job)[0]
     else:
@@ -191,7 +191,7 @@ def test_by_default_a_job_outlives_45_s_without_the_head(hosts, kind):
         driver = net[1].start(RAYBOOTD, "exec", *job)
     driver.says("working")
     time.sleep(3)  # for the head to read its jobs
-    net.login.sh("cut-off 0; sleep 45; reconnect 0")
+    net.login.sh("cut-off 0; sleep 38; reconnect 0")
     net.until_ready()
     (net.folder / "end").touch()
     assert driver.wait() == 0

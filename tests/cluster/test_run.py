@@ -235,16 +235,16 @@ def test_a_spare_takes_a_lost_hosts_place_and_the_command_runs_again(hosts):
 def test_with_no_retry_and_no_spare_a_job_outlives_a_break_in_the_network(hosts):
     net = hosts(2)
     runs = net.everywhere(
-        "run", *NO_DASHBOARD, "--", "python", JOBS / "counting.py", "node1", net.folder / "end"
+        "run", *NO_DASHBOARD, "--", "python", JOBS / "calling.py", "node1", net.folder / "end"
     )
     runs[0].says("working")
     net[1].cut_off()
-    # That is said at the timeout, 12 s into the break.
+    # That is said just after the timeout, over 12 s into the break.
     runs[0].says("no answer from node1; waiting as long as Ray does, since job", timeout=40)
     net[1].reconnect()
     (net.folder / "end").touch()
     assert [run.wait() for run in runs] == [0, 0]
-    assert runs[0].out.splitlines()[-1] == "no call was lost"
+    assert runs[0].out.splitlines()[-1] == "it is still the same actor"
 
 
 def test_a_node_that_is_given_up_ends_a_run_that_needs_it(hosts):

@@ -195,6 +195,7 @@ class Agent:
 
     def store_vote(self, effect):
         host = self.host
+        self.world.invariants.about_to_store(self, effect.record)
 
         def write():
             if host.disk == "stalled":

@@ -20,7 +20,7 @@ class Faults:
         self.world, self.network, self.promises = world, world.network, world.invariants
         # Seconds by which these faults may put off the settling: the product's limits on a frozen Ray and a slow one.
         self.extra_time = 0.0
-        self._broke_gpu = False
+        self._broke_gpu, self._rolls = False, 0
 
     def _broke(self, host, text, why, parts, lasts):
         """A verdict may name those parts of the host, if it is reached while the fault lasts."""
@@ -235,6 +235,25 @@ class Faults:
     def drain(self, host, seconds=0, asked_on=0):
         self.world.tell("FAULT", f"drain {host.name}, asked on node{asked_on}")
         self.world.order(asked_on, "drain", Order(node=host.name))
+
+    def _as(self, user, asked_on, route, **order):
+        self.world.tell("FAULT", f"{user} asks on node{asked_on}: {route} {order}")
+        self.world.order(asked_on, route, Order(user=user, **order))
+
+    def service(self, host, seconds, asked_on, user):
+        """That operator drains the host, and takes that back when the time is up."""
+        self._as(user, asked_on, "drain", node=host.name, reason="service")
+        self.world.after(seconds, lambda: self._as(user, asked_on, "undrain", node=host.name))
+
+    def undrain(self, host, seconds, asked_on, user):
+        self._as(user, asked_on, "undrain", node=host.name)
+
+    def roll(self, host, seconds, asked_on, user):
+        """The orders of a roll whose command takes that long."""
+        self._rolls += 1
+        order = {"node": host.name, "reason": f"roll: patch {self._rolls}", "holder": f"{self._rolls:x}"}
+        self._as(user, asked_on, "drain", **order)
+        self.world.after(seconds, lambda: self._as(user, asked_on, "undrain", **order))
 
     def hand_over(self, host, seconds=0, force=False):
         self.world.tell("FAULT", f"handover{' --force' * force}, asked on {host.name}")

@@ -7,6 +7,12 @@ from tests.simulation.schedule import Story
 from tests.simulation.world import Shape
 
 STORIES = {
+    "an operator ends only their own drain": Story(
+        Shape(minimum=2), [(4.0, "service", 2, 20.0, 0, "ada"), (5.0, "service", 2, 3.0, 1, "bob")]
+    ),
+    "a roll ends only its own drain": Story(
+        Shape(minimum=2), [(4.0, "roll", 2, 3.0, 0, "ada"), (5.0, "service", 2, 20.0, 1, "ada")]
+    ),
     "a host is waited for if a job would end with it": Story(
         Shape(mode="run", default_silence=True), [(4.0, "isolate", 2, 8.0)]
     ),

@@ -232,6 +232,20 @@ GUARDS = [
         "least_wait_for_head(turn.config, turn.seen.link.assignment)",
         "0.0",
     ),
+    Guard(
+        "an operator ends only their own drain",
+        16,
+        "core/cluster/orders.py",
+        "user == hold.user or not (user and hold.user)",
+        "True",
+    ),
+    Guard(
+        "a roll ends only its own drain",
+        16,
+        "core/cluster/orders.py",
+        ' and order.reason in ("", hold.reason)',
+        "",
+    ),
     Guard("a host returns by itself", 16, "core/health/own.py", "times <= len(PROBATION) and", "False and"),
     Guard(
         "a submitted job ends with its attempt",

@@ -14,6 +14,7 @@ from raybootd.core.units import shell_code
 from raybootd.errors import UNAVAILABLE, UNFINISHED
 from tests.simulation.coverage import Coverage
 from tests.simulation.excuses import AFTERMATH
+from tests.simulation.operators import Operators
 
 LOOK_PERIOD = 0.25
 # A head that has been reachable for this long has had the time to show every voter that it lives.
@@ -60,6 +61,7 @@ class Invariants:
         self._orders, self._wrongly_ready = {}, {}
         # The hosts that an operator has drained or removed, and not yet taken back; and all that ever were.
         self.set_aside, self.ever_set_aside = set(), set()
+        self.operators = Operators()
         world.after(LOOK_PERIOD, self._look)
 
     def _look(self):
@@ -240,6 +242,7 @@ class Invariants:
         host, order, grant = agent.host, request.message, self.excuses.grant
         if type(order) is not Order:
             return
+        self.operators.asked(agent, request)
         granted, term = [], host.keeper.memory.get("term")
         if request.route == "stop":
             self.stop_asked(self.world.hosts if term else [host], host.keeper)
@@ -258,7 +261,7 @@ class Invariants:
                     granted += grant(
                         promise, [node], "a drain was asked for", lambda node=node: self._is_set_aside(node)
                     )
-        elif term and request.route == "undrain":
+        elif term and request.route == "undrain" and not self.operators.is_held(agent, order.node):
             self.set_aside -= {other for other in self.world.hosts if other.name == order.node}
         self._orders[agent, request.number] = granted
 
@@ -276,7 +279,12 @@ class Invariants:
         place = host.keeper and host.keeper.memory.get("place")
         return host in self.set_aside or (place and place.get("drain"))
 
+    def about_to_store(self, agent, record):
+        if undone := self.operators.undone(agent, record.decisions):
+            raise Violation(16, undone)
+
     def answered(self, agent, reply):
+        self.operators.answered(agent, reply)
         if (granted := self._orders.pop((agent, reply.request), None)) and reply.error:
             self.excuses.withdraw(granted)
 

@@ -45,6 +45,8 @@ HARDWARE = {
     "fail_check_for_long": 8,
     "fail_every_check": 4,
 }
+# Another one in eight has two operators, who mostly pick the same host.
+OPERATORS = {"service": 40, "roll": 40, "undrain": 15}
 
 
 class Story(NamedTuple):
@@ -102,6 +104,8 @@ def details_of(kind, host, dice):
             return (dice.random() < 0.3,)
         case "drain":
             return (dice.choice(ranks),)
+        case "service" | "roll" | "undrain":
+            return dice.choice(ranks), dice.choice(["ada", "bob"])
     return ()
 
 
@@ -111,6 +115,8 @@ def _draw(world, dice, kinds, steps):
     for kind in dice.choices(list(kinds), list(kinds.values()), k=dice.randint(1, 6)):
         world.pass_until(at)
         host = dice.choice(dice.choice([world.heads() or world.hosts, world.hosts]))
+        if kind in OPERATORS:
+            host = dice.choice([host, *world.hosts[-1:] * 3])
         seconds = dice.choice([0.5, 0.5, 3.0, 3.0, 8.0, 8.0, 14.0, 22.0])
         steps.append((at, kind, host.rank, seconds, *details_of(kind, host, dice)))
         yield steps[-1]
@@ -166,7 +172,7 @@ def _trouble(world):
         if host.keeper is None and host.exits and host.exits[-1] and host.exits[-1].code == 0:
             host.power_on()
         elif _was_taken_out(host):
-            world.order(host.rank, "undrain", Order(node=host.name))
+            world.order(host.rank, "undrain", Order(node=host.name, force=True))
     if out := [host.name for host in world.hosts if host.quarantine]:
         return f"{out} are quarantined"
     if len(heads := world.heads()) != 1:
@@ -203,7 +209,7 @@ def run_seed(seed):
         shape = dataclasses.replace(
             shape, default_silence=True, actors="plain" if seed % 4 else "restartable"
         )
-    kinds = dice.choice([HOSTS, ANY]) | (HARDWARE if seed % 8 == 7 else {})
+    kinds = dice.choice([HOSTS, ANY]) | {5: OPERATORS, 7: HARDWARE}.get(seed % 8, {})
     boots = tuple(round(dice.random() * 0.5, 2) for _ in range(shape.nodes))
     world, steps = World(shape, seed), []
     error = _play(world, boots, _draw(world, dice, kinds, steps))

@@ -17,17 +17,41 @@ from raybootd.net.signing import Unreachable
 from tests.simulation.stories import ask, formed, heads
 
 
+class Command:
+    """The command of a roll. It has ended once `lasts` is false."""
+
+    def __init__(self, world, code, lasts):
+        self.world, self.code, self.lasts = world, code, lasts
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def wait(self, timeout):
+        if not self.lasts():
+            return self.code
+        time.sleep(timeout)
+        raise subprocess.TimeoutExpired("command", timeout)
+
+    def kill(self):
+        pass
+
+
 class Operator:
     """At a terminal outside the cluster. The command of a roll reboots the node."""
 
     def __init__(self, monkeypatch, folder, **shape):
         self.world, self.faults = formed(**shape)
         self.ran, self.fails_on, self.off_for, self.interrupts_at = [], "", 20, float("inf")
+        # `meanwhile` is called while the command runs, which it does until that returns something false.
+        self.user, self.meanwhile = "ada", lambda: False
         monkeypatch.setenv("XDG_STATE_HOME", str(folder))
         monkeypatch.setattr(access, "find", lambda flags: self)
         monkeypatch.setattr(time, "sleep", self.sleep)
         monkeypatch.setattr(time, "monotonic", lambda: self.world.now)
-        monkeypatch.setattr(subprocess, "run", self.run)
+        monkeypatch.setattr(subprocess, "Popen", self.run)
 
     def sleep(self, seconds):
         self.world.pass_time(seconds)
@@ -39,16 +63,18 @@ class Operator:
         world, answers = self.world, []
         if route == "settings":
             return Settings(head_store="/store" if world.shape.store else None)
-        for head in world.heads():
-            world.network.call(head.agent, head, route, Order(user="ada", **arguments), answers.append)
-        if not world.until(lambda: answers, 10, step=0.01):
+        agents = [head.agent for head in world.heads() if head.agent]
+        for agent in agents:
+            world.network.call(agent, agent.host, route, Order(user=self.user, **arguments), answers.append)
+        world.until(lambda: answers or not any(agent.alive for agent in agents), 15, step=0.01)
+        if not answers:
             raise Unreachable("there is no head")
         if isinstance(answers[0], CallFailed):
             raise RaybootdError(answers[0].text)
         assert kind is not Answer or isinstance(answers[0], Answer)
         return answers[0]
 
-    def run(self, command, env, check):
+    def run(self, command, env):
         host = self.world.hosts[int(env["RAYBOOTD_NODE"][4:])]
         assert not any(
             job.is_on(raylet)
@@ -57,12 +83,21 @@ class Operator:
             if raylet.host is host
         )
         self.ran.append(host.name)
-        if host.name != self.fails_on:
+        if host.name != self.fails_on and self.off_for:
             self.world.after(2, self.faults.reboot, host, self.off_for)
-        return subprocess.CompletedProcess(command, 3 * (host.name == self.fails_on))
+        return Command(self.world, 3 * (host.name == self.fails_on), lambda: self.meanwhile())
 
     def rolls(self, *words):
         return roll.roll(parse(["roll", *words, "--", "true"])[1])
+
+    def types(self, user, *words):
+        """Another line, in another terminal."""
+        function, args = parse(list(words))
+        before, self.user = self.user, user
+        try:
+            return roll.roll(args) if words[0] == "roll" else getattr(control, function.split(".")[1])(args)
+        finally:
+            self.user = before
 
     def states(self):
         return [node.state for node in ask(self.world, "status").nodes]

@@ -179,9 +179,10 @@ class Routes:
         context = self._context
         answer = await context.ask(route, order)
         if isinstance(answer, AskNode):
-            return await context.directory.client.call(
-                answer.address, answer.port, "/v1/recheck", order, kind, timeout
+            checked = await context.directory.client.call(
+                answer.address, answer.port, "/v1/recheck", order, Answer, timeout
             )
+            return replace(checked, text=answer.text or checked.text)
         if isinstance(answer, AskNodes):
             return await (
                 self.stacks.gather(answer) if route == "stacks" else history.gather(context, answer)
@@ -199,7 +200,13 @@ class Routes:
     async def _order(self, route: str, order: Order) -> Any:
         if self._context.snapshot.assignment and not order.passed_on:
             await self._context.until(lambda snapshot: snapshot.in_touch, HEAD_PATIENCE)
-        answer = await self._ask_head(route, Answer, order)
+        try:
+            answer = await self._ask_head(route, Answer, order)
+        except Unreachable as error:
+            # These callers ask again, and another operator's restart or roll may be replacing the head's agent.
+            if route == "restart" or order.holder:
+                return Answer(False, f"the head: {error}")
+            raise
         if not await self._context.until(lambda snapshot: not snapshot.decision_pending, DECISION_LIMIT):
             warning = "too few voters answer to store that, so another head may not know of it"
             return replace(answer, text=f"{answer.text}; {warning}")

@@ -102,6 +102,8 @@ class Cluster:
             draining=sum(m.seated and m.in_ray and m.is_set_aside for m in members),
             spares=sum(not roster.members[rank].report.unready for rank in roster.seats.waiting),
             voters_up=frozenset(m.name for m in members if m.rank < turn.config.voters and not m.gone),
+            starting=sum(not (m.report.unready or m.out_of_touch or m.silent) for m in roster.awaited()),
+            rolled=frozenset(m.name for m in members if m.drain and roster.lasting_name(m) in roster.rolled),
             silences=self.table.silences,
             in_ray={m.name: _in_ray(m) for m in members if m.report.node_id and not m.gone},
             ailing={

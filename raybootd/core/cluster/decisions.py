@@ -1,48 +1,102 @@
-"""What operators have decided about hosts. The voters store it, so it outlasts every head and every reboot."""
+"""What operators have decided about hosts. The voters store it, so it outlasts every head and every reboot.
+
+A host has one hold for each operator, `roll` or `remove` that has taken it out, and stays out while any is left.
+A hold is a `DrainNote` without its nodes.
+"""
+
+from collections import defaultdict
 
 import msgspec
 from msgspec.structs import replace
 
 from raybootd.core.cluster.roster import Roster
 from raybootd.core.protocol.asks import RecordDecisions
-from raybootd.core.protocol.messages import Decisions, DrainNote
+from raybootd.core.protocol.messages import REMOVAL, Decisions, DrainNote
 from raybootd.core.turn import Turn
 from raybootd.errors import RaybootdError
 
 # They travel in each beat, and a request may have 64 KB.
 MOST_BYTES = 48_000
+# These stand for the hold of a host that was stored without a note. Anyone may release them.
+_UNSIGNED = (DrainNote(), DrainNote(holder=REMOVAL))
+
+Holds = dict[str, list[DrainNote]]
 
 
-def decide(
-    turn: Turn, roster: Roster, names: set[str], drain: DrainNote | None = None, removed: bool = False
-) -> None:
-    """With neither `drain` nor `removed`, the hosts are back in use."""
-    election = turn.seen.election
-    assert election.leadership
-    before = election.record.decisions or Decisions()
-    drains, removals = set(before.drained) - names, set(before.removed) - names
-    notes = [
-        replace(note, nodes=tuple(name for name in note.nodes if name in drains)) for note in before.notes
-    ]
-    if drain:
-        notes.append(replace(drain, nodes=tuple(sorted(names))))
-    after = Decisions(
-        election.leadership.lead.epoch,
-        before.number + 1,
-        tuple(sorted(drains | names if drain else drains)),
-        tuple(sorted(removals | names if removed else removals)),
-        tuple(note for note in notes if note.nodes),
-    )
-    # A drain counts for more than the words on an earlier one.
-    while after.notes and len(msgspec.json.encode(after)) > MOST_BYTES:
-        after = replace(after, notes=after.notes[1:])
-    if (drain or removed) and len(msgspec.json.encode(after)) > MOST_BYTES:
+def holds(decisions: Decisions | None) -> Holds:
+    """Return the holds on each host that is out, by its lasting name."""
+    decisions, found = decisions or Decisions(), defaultdict(list)
+    for names, unsigned in zip((set(decisions.drained), set(decisions.removed)), _UNSIGNED, strict=True):
+        noted = set()
+        for note in decisions.notes:
+            if note.is_removal == unsigned.is_removal:
+                hold = replace(note, nodes=())
+                for name in names.intersection(note.nodes):
+                    found[name].append(hold)
+                    noted.add(name)
+        for name in names - noted:
+            found[name].append(unsigned)
+    return dict(found)
+
+
+def current(turn: Turn, roster: Roster) -> Decisions:
+    """Return the latest decisions. The voter's record lacks those that were made earlier in this step."""
+    known = filter(None, (turn.seen.election.record.decisions, roster.decisions))
+    return max(known, key=lambda one: (one.epoch, one.number), default=Decisions())
+
+
+def add(turn: Turn, roster: Roster, names: set[str], hold: DrainNote) -> None:
+    """Put that hold on the hosts, in place of an earlier one of the same owner."""
+
+    def owner(note: DrainNote) -> tuple[str, ...]:
+        return note.user, note.holder, note.reason if note.is_roll else ""
+
+    held = holds(current(turn, roster))
+    for name in names:
+        held[name] = [*(note for note in held.get(name, ()) if owner(note) != owner(hold)), hold]
+    if _is_too_large(after := _with_holds(turn, roster, held)):
         raise RaybootdError(
             "too many hosts are drained or removed; take some out of --peers, and `raybootd undrain` them"
         )
-    turn.ask(RecordDecisions(after))
-    roster.obey(after)
+    _record(turn, roster, after)
 
 
-def notes_by_host(roster: Roster) -> dict[str, DrainNote]:
-    return {name: note for note in (roster.decisions or Decisions()).notes for name in note.nodes}
+def keep_only(turn: Turn, roster: Roster, name: str, kept: list[DrainNote]) -> None:
+    """Release all other holds on that host."""
+    _record(turn, roster, _with_holds(turn, roster, holds(current(turn, roster)) | {name: kept}))
+
+
+def in_words(notes: list[DrainNote]) -> str:
+    return "; ".join(map(str, notes))
+
+
+def _with_holds(turn: Turn, roster: Roster, held: Holds) -> Decisions:
+    assert turn.seen.election.leadership
+    before = current(turn, roster)
+    hosts: dict[DrainNote, list[str]] = {replace(note, nodes=()): [] for note in before.notes}
+    for name, notes in sorted(held.items()):
+        for note in notes if len(notes) > 1 else set(notes).difference(_UNSIGNED):
+            hosts.setdefault(note, []).append(name)
+    after = Decisions(
+        epoch=turn.seen.election.leadership.lead.epoch,
+        number=before.number + 1,
+        drained=tuple(sorted(name for name, notes in held.items() if any(not n.is_removal for n in notes))),
+        removed=tuple(sorted(name for name, notes in held.items() if any(n.is_removal for n in notes))),
+    )
+    # A drain counts for more than the words on an earlier one. Only a host's sole hold can do without its note.
+    for oldest in (None, *hosts):
+        if oldest is not None:
+            hosts[oldest] = [name for name in hosts[oldest] if len(held[name]) > 1]
+        stored = tuple(replace(note, nodes=tuple(names)) for note, names in hosts.items() if names)
+        if not _is_too_large(after := replace(after, notes=stored)):
+            break
+    return after
+
+
+def _is_too_large(decisions: Decisions) -> bool:
+    return len(msgspec.json.encode(decisions)) > MOST_BYTES
+
+
+def _record(turn: Turn, roster: Roster, decisions: Decisions) -> None:
+    turn.ask(RecordDecisions(decisions))
+    roster.obey(decisions)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raybootd.core.cluster import decisions, restart, summary
 from raybootd.core.cluster.cluster import Cluster
@@ -16,6 +17,7 @@ from raybootd.core.protocol.asks import LookAtWork, RestartRay, StepAside
 from raybootd.core.protocol.effects import Reply
 from raybootd.core.protocol.jobs import Job, in_words
 from raybootd.core.protocol.messages import (
+    REMOVAL,
     Answer,
     ClusterState,
     DrainNote,
@@ -30,6 +32,9 @@ from raybootd.errors import RaybootdError
 
 LOOK_LIMIT = 8.0
 MOST_STALLS = 5
+# A roll asks twice a second. One that has not for this long has ended.
+ROLL_SILENCE = 10.0
+ROLL_POLL = 0.5
 # A loss of work this soon after an incident has healed is part of it.
 SAME_INCIDENT = 15.0
 
@@ -59,6 +64,8 @@ class AskNode(Struct, frozen=True):
 
     address: str
     port: int
+    # What to answer if it passes its checks, in place of its own words.
+    text: str = ""
 
 
 class AskNodes(Struct, frozen=True):
@@ -68,36 +75,61 @@ class AskNodes(Struct, frozen=True):
     silent: dict[str, str]
 
 
+def _is_of(user: str, hold: DrainNote) -> bool:
+    """Where either has no name, they cannot be told apart."""
+    return user == hold.user or not (user and hold.user)
+
+
 class Orders:
     """Each method is the route of its name. It raises RaybootdError to refuse."""
 
     def __init__(self, turn: Turn, cluster: Cluster) -> None:
         self._turn, self._cluster = turn, cluster
         self._rendezvous, self._roster = cluster.rendezvous, cluster.rendezvous.roster
-        # Orders that wait for a look at the work, by the request's number, each with when it came.
+        # Orders that wait for a look at the work or for word of a roll, by the request's number, each with when it came.
         self._waiting: dict[int, tuple[str, Order, float]] = {}
         self._has_looked = False
+        # When each roll last asked something. Any may have done so just before this agent took over.
+        self._rolls: dict[str, float] = {}
+        self._began = turn.now
+        # The rank to which this head has been asked to hand over.
+        self._successor: int | None = None
 
     @property
     def _failover_possible(self) -> bool:
         return self._turn.seen.election.failover_possible and not self._rendezvous.notice.final
 
     def take(self, number: int, route: str, order: Order) -> None:
-        if route in ("handover", "restart", "jobs") and not order.force and self._turn.seen.ray.session:
-            self._waiting[number] = route, order, self._turn.now
+        now = self._turn.now
+        if order.holder:
+            self._rolls = {id: at for id, at in self._rolls.items() if now < at + ROLL_SILENCE}
+            self._rolls[order.holder] = now
+        if self._needs_a_look(route, order) or (route == "undrain" and self._doubts_a_roll(order, now)):
+            self._waiting[number] = route, order, now
         else:
             self._answer(number, route, order)
 
     def decide(self) -> None:
         turn = self._turn
         for number, (route, order, since) in list(self._waiting.items()):
-            looked = turn.seen.work.fresh_at
-            if looked >= since or turn.waited_until(since + LOOK_LIMIT):
-                del self._waiting[number]
-                self._has_looked = looked >= since
-                self._answer(number, route, order)
-            else:
+            self._has_looked = turn.seen.work.fresh_at >= since
+            if route == "undrain" and self._doubts_a_roll(order, since):
+                turn.wake_at(turn.now + ROLL_POLL)
+            elif self._needs_a_look(route, order) and not (
+                self._has_looked or turn.waited_until(since + LOOK_LIMIT)
+            ):
                 turn.ask(LookAtWork("fresh", since))
+            else:
+                del self._waiting[number]
+                self._answer(number, route, order)
+                # The next order must find this one in the views, which the next pass brings.
+                if any(isinstance(ask, RestartRay | StepAside) for ask in turn.output):
+                    return
+
+    def _needs_a_look(self, route: str, order: Order) -> bool:
+        seen = self._turn.seen
+        under_way = {"jobs": False, "handover": seen.succession.steps_aside, "restart": self._joins_restart()}
+        return route in under_way and not (under_way[route] or order.force) and bool(seen.ray.session)
 
     def depose(self) -> None:
         for number in self._waiting:
@@ -165,7 +197,7 @@ class Orders:
             join_port(session.address, session.gcs_port) if session else None,
             f"http://{join_port(session.address, session.dashboard_port)}" if session else None,
             roster.missing(),
-            summary.statuses(roster, self._turn.seen.work.jobs),
+            summary.statuses(roster, self._turn.seen.work.jobs, self._turn.seen.quarantines.repairing),
             self._failover_possible,
             self._rendezvous.progress,
             session.id if session else None,
@@ -174,6 +206,8 @@ class Orders:
             old_token=self._old_token(),
             restart=self._turn.seen.restart.ordered or None,
             restarting=self._turn.seen.restart.under_way,
+            restart_pending=self._turn.seen.restart.pending,
+            removed=sorted(roster.removed),
             voters=self._turn.config.voters if self._turn.config.mode == "serve" else None,
             warm=warm,
             warm_remark=warm_remark,
@@ -294,10 +328,17 @@ class Orders:
         return Answer(True)
 
     def drain(self, order: Order) -> Answer:
+        """Return done=False to a roll that must wait for another, and should ask again."""
         hosts = self._hosts(order.node)
         if self._roster.limits.head_needs_seat:
             self._refuse_for_head(hosts.values())
-        decisions.decide(self._turn, self._roster, set(hosts), DrainNote(order.user, order.reason))
+        if order.holder and (others := self._voters_in_the_way(set(hosts))):
+            return Answer(
+                False, f"{fold(others, most=4)} to be back, since the voters would lose their majority"
+            )
+        decisions.add(
+            self._turn, self._roster, set(hosts), DrainNote(order.user, order.reason, holder=order.holder)
+        )
         lines = []
         for name, member in hosts.items():
             self._record("drain", order, member.name if member else name)
@@ -309,15 +350,57 @@ class Orders:
                 lines.append(text + f"; it waits for {work}" * bool(work))
         return Answer(True, "\n".join(lines))
 
+    def _voters_in_the_way(self, names: set[str]) -> list[str]:
+        """Only the head can keep two rolls from each draining a voter at the same moment."""
+        voters, rolled = set(self._turn.config.expected[: self._turn.config.voters]), self._roster.rolled
+        keeps_majority = 2 * len(voters - rolled - names) > len(voters)
+        return [] if keeps_majority or not (names & voters) - rolled else sorted(voters & rolled)
+
+    def _holds(self, name: str) -> list[DrainNote]:
+        return decisions.holds(decisions.current(self._turn, self._roster)).get(name, [])
+
+    def _runs(self, hold: DrainNote) -> bool:
+        """Whether that is the hold of a roll that may still run."""
+        heard = self._rolls.get(hold.holder, self._began)
+        return hold.is_roll and bool(hold.holder) and self._turn.now < heard + ROLL_SILENCE
+
+    def _doubts_a_roll(self, order: Order, since: float) -> bool:
+        """Whether this `undrain` must wait to learn if a roll of the same user's runs, or has just been killed."""
+        if order.force or order.reason or not self._roster.rolled:
+            return False
+        try:
+            holds = self._holds(self._host(order.node)[0])
+        except RaybootdError:
+            return False  # `undrain` says so
+        running = (hold for hold in holds if _is_of(order.user, hold) and self._runs(hold))
+        return any(self._rolls.get(hold.holder, -math.inf) <= since for hold in running)
+
+    def _releases(self, order: Order, hold: DrainNote) -> bool:
+        if order.force or (order.holder and hold.holder == order.holder):
+            return True
+        # A roll also takes over from an earlier one of the same command, which has ended.
+        return _is_of(order.user, hold) and not self._runs(hold) and order.reason in ("", hold.reason)
+
     def undrain(self, order: Order) -> Answer | AskNode:
-        """For one host, since a quarantined one must answer for itself."""
+        """Release the caller's holds on one host. Unless the caller is a roll, a quarantined host then checks itself."""
         name, member = self._host(order.node)
-        decisions.decide(self._turn, self._roster, {name})
-        self._record("undrain", order, member.name if member else name)
+        holds = self._holds(name)
+        kept = [hold for hold in holds if not self._releases(order, hold)]
+        rechecks = bool(member and member.quarantine and not member.gone and not order.reason)
+        stays = f"stays out ({decisions.in_words(kept)})"
+        if kept and kept == holds and not (rechecks or order.reason):
+            raise RaybootdError(f"{name} {stays}; --force overrides another user, or a roll that still runs")
+        decisions.keep_only(self._turn, self._roster, name, kept)
+        self._record("undrain", replace(order, reason=""), member.name if member else name)
+        if member and rechecks:
+            text = f"{member.name} has passed its checks, but {stays}" if kept else ""
+            return AskNode(member.report.address, member.report.port, text)
+        if kept:
+            return Answer(True, f"{name} {stays}")
         if member is None or member.gone:
             return Answer(True, f"{name} is away, and joins Ray when it comes")
         if member.quarantine:
-            return AskNode(member.report.address, member.report.port)
+            return Answer(True, f"{member.name} stays quarantined")
         if member.report.phase == "draining":
             work = summary.waits_for(member, self._turn.seen.work.jobs) or "its work"
             text = f"Ray cannot call off a drain, so {member.name} takes new work only once {work} has ended"
@@ -335,7 +418,7 @@ class Orders:
             raise RaybootdError(
                 f"without {fold(going)} the voters have no majority; remove one, and change the peers before the next"
             )
-        decisions.decide(self._turn, self._roster, set(hosts), removed=True)
+        decisions.add(self._turn, self._roster, set(hosts), DrainNote(order.user, holder=REMOVAL))
         lines = []
         for name, member in hosts.items():
             self._record("remove", order, member.name if member else name)
@@ -360,10 +443,20 @@ class Orders:
             )
         if self._turn.config.mode == "run":
             raise RaybootdError("the command runs on the head, so the head of a `run` cannot move")
-        successors = election.successors
+        # A voter learns of its drain only a moment after the head.
+        members = self._roster.members
+        successors = [rank for rank in election.successors if not (rank in members and members[rank].drain)]
         target = self._member(order.node) if order.node else None
+        if turn.seen.succession.steps_aside:
+            if target and target.rank != self._successor:
+                raise RaybootdError(
+                    f"{turn.name} is handing over already; try again once there is a new head"
+                )
+            return Answer(False, f"{turn.name} has stepped down")
         if target and target.rank == self._roster.head_rank:
             return Answer(True, f"{target.name} is head already")
+        if turn.seen.restart.pending and not order.force:
+            raise RaybootdError("a handover would call off the restart of Ray; --force goes ahead")
         if target and target.rank not in successors:
             why = "is not a voter" if target.rank >= voters else "cannot be head now"
             because = f" ({target.report.remark})" if target.report.remark else ""
@@ -375,7 +468,8 @@ class Orders:
         if not order.force:
             self._refuse_to_end_work()
         self._record("handover", order, target.name if target else None)
-        turn.ask(StepAside("asked to hand over", target.rank if target else successors[0]))
+        self._successor = target.rank if target else successors[0]
+        turn.ask(StepAside("asked to hand over", self._successor))
         return Answer(False, f"{turn.name} has stepped down")
 
     def restart(self, order: Order) -> Answer:
@@ -385,6 +479,11 @@ class Orders:
             raise RaybootdError("`restart` is for a standing cluster; a `run` ends with its Ray")
         if self._rendezvous.outcome or turn.seen.succession.steps_aside:
             raise RaybootdError(f"{turn.name} is about to be head no longer")
+        if self._joins_restart():
+            self._record("restart", order)
+            if order.force:
+                turn.ask(RestartRay(turn.seen.restart.ordered, force=True))
+            return Answer(True, turn.seen.restart.ordered)
         if turn.seen.restart.under_way:
             return Answer(False, "another restart is under way")
         if not self._rendezvous.knows_everyone():
@@ -401,6 +500,17 @@ class Orders:
         self._record("restart", order)
         turn.ask(ask := RestartRay(restart.new_id(turn), order.force))
         return Answer(True, ask.id)
+
+    def _joins_restart(self) -> bool:
+        """Whether one is under way that does all that another would: no Ray or secret has come since it began."""
+        turn, seen = self._turn, self._turn.seen
+        if not seen.restart.pending:
+            return False
+        # An agent that has yet to be replaced will find whatever is installed.
+        is_renewed = seen.restart.agent_is_of == seen.restart.ordered
+        runs = turn.me.compatibility.ray
+        has_new_ray = is_renewed and seen.host.libraries.get("ray", runs) != runs
+        return not (has_new_ray or (seen.host.has_old_token and not seen.restart.under_way))
 
     def _refuse_to_end_work(self) -> None:
         store = self._turn.config.store

@@ -25,6 +25,8 @@ from raybootd.core.turn import Turn
 # So that the gap between two jobs of one script does not count as an idle cluster.
 IDLE_FOR = 10.0
 LOOK_LIMIT = 8.0
+# Once the head's Ray has stopped, a restart is over after this long, even if some node is still starting.
+RETURN_LIMIT = 120.0
 # One that waits for its orders has the old Ray imported.
 STARTERS = ("ray", "ray-head")
 
@@ -34,13 +36,14 @@ class Restart:
         self._turn, self._supervisor, self._saved = turn, supervisor, saved
         self._began = turn.now
         self._agent_goes = False
-        self._idle_since = math.inf
+        self._idle_since = self._stopped_at = math.inf
 
     def view(self) -> RestartView:
         saved, order, wanted = self._saved, self._order, self._wanted
         return RestartView(
             ordered=order.id if order else "",
             announced=order.id if order and order.confirmed else "",
+            pending=bool(order and order.pending),
             under_way=bool(wanted),
             stops_ray=bool(wanted) and not self._agent_goes and self._may_stop(wanted),
             agent_is_of=saved.done if self._agent_goes or not saved.renewed else saved.renewed,
@@ -68,8 +71,12 @@ class Restart:
         return self._saved.renewed == wanted and (self._order is None or self._order.confirmed)
 
     def order(self, ask: RestartRay) -> None:
-        if leadership := self._turn.seen.election.leadership:
-            order = RestartOrder(ask.id, leadership.first_epoch, ask.force)
+        if self._order and self._order.id == ask.id:
+            self._saved = replace(
+                self._saved, order=replace(self._order, force=self._order.force or ask.force)
+            )
+        elif leadership := self._turn.seen.election.leadership:
+            order = RestartOrder(ask.id, leadership.first_epoch, ask.force, pending=True)
             self._saved = replace(self._saved, order=order, done=self._saved.done or "")
 
     def decide(self) -> None:
@@ -79,6 +86,7 @@ class Restart:
         if self._agent_goes or not turn.seen.host.connected:
             return
         if not (wanted := self._wanted):
+            self._see_it_end()
             self._shut_out_old_token()
         elif self._saved.renewed != wanted:
             self._saved, self._agent_goes = replace(self._saved, renewed=wanted), True
@@ -127,6 +135,25 @@ class Restart:
         elif not (link.in_touch and link.assignment and link.assignment.session):
             return
         self._saved = replace(self._saved, done=wanted)
+
+    def _see_it_end(self) -> None:
+        turn, seen, order = self._turn, self._turn.seen, self._order
+        if not (order and order.pending):
+            return
+        self._stopped_at = min(self._stopped_at, turn.now)
+        head_is_up = seen.ray.session and seen.ray.head_node_id and not seen.ray.dashboard_starting
+        has_work = seen.work.known and any(job.is_work for job in seen.work.jobs)
+        is_back = (
+            head_is_up
+            and seen.cluster.settled
+            and seen.work.known
+            and (has_work or not seen.cluster.starting)
+        )
+        if is_back or turn.waited_until(self._stopped_at + RETURN_LIMIT):
+            self._saved, self._stopped_at = (
+                replace(self._saved, order=replace(order, pending=False)),
+                math.inf,
+            )
 
     def _shut_out_old_token(self) -> None:
         turn, seen = self._turn, self._turn.seen

@@ -33,7 +33,8 @@ class Roster:
         self.refusals: dict[str, str] = {}
         self.decisions: Decisions | None = None
         self._judged = QuarantinesView()
-        self.drained = self.removed = frozenset[str]()
+        # By their lasting names. A removed host is not among the drained, and the rolled are those that a roll holds.
+        self.drained = self.removed = self.rolled = frozenset[str]()
         self._listed = {name: rank for rank, name in enumerate(limits.expected)}
         # The rank that each agent has had, by its hostname and port.
         self._ranks: dict[tuple[str, int], int] = {}
@@ -221,7 +222,9 @@ class Roster:
         if decisions is None or decisions == self.decisions:
             return
         self.decisions = decisions
-        self.drained, self.removed = frozenset(decisions.drained), frozenset(decisions.removed)
+        self.removed = frozenset(decisions.removed)
+        self.drained = frozenset(decisions.drained) - self.removed
+        self.rolled = frozenset(name for note in decisions.notes if note.is_roll for name in note.nodes)
         for member in list(self.members.values()):
             if self._apply_decisions(member):
                 self.update(member)

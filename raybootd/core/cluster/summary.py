@@ -34,14 +34,17 @@ def progress(roster: Roster) -> str:
     return "; ".join(parts)
 
 
-def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
-    notes, usual = decisions.notes_by_host(roster), _usual_libraries(roster)
+def statuses(
+    roster: Roster, jobs: tuple[Job, ...] = (), repairing: frozenset[str] = frozenset()
+) -> list[NodeStatus]:
+    holds, usual = decisions.holds(roster.decisions), _usual_libraries(roster)
     rows = []
     for rank, member in roster.members.items():
         if member.removed:
             continue
         report, listed_as = member.report, roster.lasting_name(member)
-        note, odd = notes.get(listed_as, DrainNote()), _odd_libraries(member, usual)
+        drains = holds.get(listed_as, [])
+        note, odd = _main(drains), _odd_libraries(member, usual)
         remarks = _reason(member, jobs), _upgraded(roster, member), *odd.values()
         rows.append(
             NodeStatus(
@@ -60,14 +63,18 @@ def statuses(roster: Roster, jobs: tuple[Job, ...] = ()) -> list[NodeStatus]:
                 answers=bool(report.incarnation)
                 and not (member.gone or member.doubted or member.out_of_touch or member.waited_for),
                 in_ray=not member.gone and (bool(report.node_id) or report.phase == "starting"),
+                drains=drains,
+                repairing=not member.gone and (report.repairing or member.name in repairing),
             )
         )
     for rank, name in roster.absent().items():
         if name in roster.drained:
-            note = notes.get(name, DrainNote())
+            note = _main(holds[name])
             by = note.user or None, note.reason or None
             rows.append(
-                NodeStatus(name, rank, "", "worker", "drained", 0, "", [], *by, name, 0, False, False)
+                NodeStatus(
+                    name, rank, "", "worker", "drained", 0, "", [], *by, name, 0, False, False, holds[name]
+                )
             )
     return sorted(rows, key=lambda row: row.rank)
 
@@ -85,6 +92,11 @@ def warmth(roster: Roster) -> tuple[bool | None, str | None]:
     if "preload" in roster.profile:
         return True, "a restart would be warm"
     return True, "a restart would be warm, with only Ray's own modules imported; --preload names more"
+
+
+def _main(drains: list[DrainNote]) -> DrainNote:
+    """An operator's comes before a roll's, since a roll of 0.3 reads only this one, and would put the host back."""
+    return min(drains, key=lambda note: note.is_roll, default=DrainNote())
 
 
 def _usual_libraries(roster: Roster) -> dict[str, tuple[str, str]]:

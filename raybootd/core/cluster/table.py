@@ -244,9 +244,11 @@ class Table:
         return patience.for_members(turn, silent, max(self._silent_since.values()), usable)
 
     def _say_who_is_waited_for(self, probed: list[Member]) -> None:
-        waited_for = [member for member in probed if member.waited_for]
+        """A new head waits for the last one's host only until it has read the jobs, and that is not worth a line."""
+        longer = self._turn.config.silence_timeout + 2 * PROBE_PERIOD
+        waited_for = [member for member in probed if member.waited_for and member.silent > longer]
         if new := [member for member in waited_for if member.rank not in self._wait_said]:
-            hosts = fold((member.name for member in new), most=8)
+            hosts = fold(sorted(member.name for member in new), most=8)
             text = f"no answer from {hosts}; waiting as long as Ray does, since {new[0].waited_for}"
             self._turn.say(text, "warning")
         self._wait_said = {member.rank for member in waited_for}

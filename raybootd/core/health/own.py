@@ -201,6 +201,8 @@ class Health:
         problems += [f"the check {name} has not answered yet" for name in event.unanswered]
         if self._quarantine and self._return_would_end_work():
             problems.append("it is head, and its return would end the work that runs; it returns after that")
+        if self._quarantine and turn.seen.repair.runs:
+            problems.append("--repair still runs there")
         if problems:
             turn.do(Reply(request, error=f"{turn.name} stays quarantined: {problems[0]}"))
             return

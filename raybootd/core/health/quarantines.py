@@ -181,7 +181,10 @@ class Quarantines:
         self._turn.record("quarantine", name, f"{name} is quarantined: {finding.reason}")
 
     def _give_turns_to_repair(self) -> None:
-        """A repair may reboot its host. So the voters that stay must be a majority, and the head must stay."""
+        """A repair may reboot its host. So the voters that stay must be a majority, and the head must stay.
+
+        So may the command of a roll, whose host therefore counts as away, and gets no turn.
+        """
         turn, cluster = self._turn, self._turn.seen.cluster
         wanting = {name: node for name, node in cluster.ailing.items() if node.wants_repair}
         repairing = self._repairing & wanting.keys()
@@ -190,9 +193,10 @@ class Quarantines:
             alike = sum(
                 bool(other.finding and other.finding.kind == kind) for other in cluster.ailing.values()
             )
-            stay = len(cluster.voters_up - repairing - {name})
+            stay = len(cluster.voters_up - repairing - cluster.rolled - {name})
             keeps_majority = name not in cluster.voters_up or stay > turn.config.voters // 2
-            if name not in repairing and keeps_majority and name != turn.name and not self._are_many(alike):
+            is_free = name != turn.name and name not in cluster.rolled
+            if name not in repairing and keeps_majority and is_free and not self._are_many(alike):
                 repairing |= {name}
                 turn.record("repair", name, f"{name} runs --repair")
         self._repairing = frozenset(repairing)

@@ -39,7 +39,10 @@ class Repair:
         self._wanted = False
 
     def view(self) -> RepairView:
-        return RepairView(wanted=self._wanted or self._step is not Step.IDLE, runs=self._step is Step.RUNNING)
+        under_way = self._step is not Step.IDLE
+        return RepairView(
+            wanted=self._wanted or under_way, runs=self._step is Step.RUNNING, under_way=under_way
+        )
 
     def decide(self) -> None:
         turn, seen, line = self._turn, self._turn.seen, self._turn.config.repair

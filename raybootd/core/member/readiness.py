@@ -85,6 +85,7 @@ def report(turn: Turn) -> Report:
         has_former_secret=host.has_former_secret,
         finding=seen.health.finding,
         wants_repair=seen.repair.wanted,
+        repairing=seen.repair.under_way,
         libraries=host.libraries,
         cold=host.cold,
         restart=seen.restart.agent_is_of,

@@ -10,6 +10,9 @@ FORMAT = 1
 # The oldest release whose agents may be in one cluster with this one.
 OLDEST_PEER = (0, 3)
 ALL_WENT_AT_ONCE = "all of these hosts went down at once, as in a power cut"
+# The holder of a removal's note, and how the reason of a roll's drain begins.
+REMOVAL = "remove"
+ROLL_MARK = "roll: "
 
 Rank = Annotated[int, Meta(ge=0, le=1_000_000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -99,11 +102,27 @@ class Claim(Message, frozen=True):
 
 
 class DrainNote(Message, frozen=True):
-    """Who has drained these hosts, and why."""
+    """Who has drained or removed these hosts, and why. A host may be in several notes."""
 
     user: str = ""
     reason: str = ""
     nodes: tuple[str, ...] = ()
+    # The id of a roll, or REMOVAL. It is empty for `drain`, and once an agent of 0.3 has passed the note on.
+    holder: str = ""
+
+    @property
+    def is_removal(self) -> bool:
+        return self.holder == REMOVAL
+
+    @property
+    def is_roll(self) -> bool:
+        return self.reason.startswith(ROLL_MARK)
+
+    def __str__(self) -> str:
+        text = "removed" if self.is_removal else "drained"
+        if self.user:
+            text += f" by {self.user}"
+        return f"{text}: {self.reason}" if self.reason else text
 
 
 class Decisions(Message, frozen=True):
@@ -263,6 +282,8 @@ class Report(Message, frozen=True):
     # A fault that its checks find now, however briefly. While it is quarantined, it may want a turn to run --repair.
     finding: Quarantine | None = None
     wants_repair: bool = False
+    # --repair runs, or has only just ended.
+    repairing: bool = False
     # The versions that are installed now, of Ray and of the libraries that should be the same everywhere.
     libraries: dict[str, str] = {}
     # Why a restart of the job would be cold on this node; empty if it would be warm, and None if no job has a use for twins.
@@ -382,6 +403,11 @@ class NodeStatus(Struct, frozen=True):
     port: int = 0
     answers: bool = True
     in_ray: bool = True
+    # Each drain that keeps it out. `drained_by` and `drain_reason` are those of one, an operator's if there is any.
+    # A head of 0.3 gives only those.
+    drains: list[DrainNote] | None = None
+    # It runs --repair, or has its turn to.
+    repairing: bool = False
 
 
 class Status(Struct, frozen=True):
@@ -408,6 +434,10 @@ class Status(Struct, frozen=True):
     # The id of the last restart of Ray that this head has ordered, and whether its own Ray has yet to stop for it.
     restart: str | None = None
     restarting: bool = False
+    # Some node has yet to come back from that restart.
+    restart_pending: bool = False
+    # The hosts that operators have removed, by their entries in the peers.
+    removed: list[str] = []
     # In a standing cluster.
     voters: int | None = None
     # Whether a restart of the running work would find its twins, and that as one sentence. None without such work.
@@ -430,12 +460,14 @@ class Order(Message, frozen=True):
     names: tuple[str, ...] = ()
     # Who typed the command, as the caller says.
     user: Annotated[str, Meta(max_length=256)] = ""
-    # Go ahead, though running work will end.
+    # Go ahead, though running work will end; or release the drains of others too.
     force: bool = False
-    # For a drain.
+    # For a drain. An `undrain` that has one comes from a roll, and releases only that roll's drain.
     reason: Annotated[str, Meta(max_length=200)] = ""
     # For `env`: the caller has an HTTP proxy set, which a service may lack.
     has_proxy: bool = False
+    # The id of the roll that asks. Any order with it shows that the roll still runs.
+    holder: Annotated[str, Meta(pattern=r"^[0-9a-f]{0,32}\Z")] = ""
 
 
 class JobRow(Struct, frozen=True):

@@ -51,6 +51,8 @@ class RestartOrder(Struct, frozen=True):
     force: bool
     # The head's new agent has looked at the work, and goes ahead.
     confirmed: bool = False
+    # The cluster has yet to come back from it.
+    pending: bool = False
 
 
 class Restarts(Struct, frozen=True):

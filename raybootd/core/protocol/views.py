@@ -138,6 +138,8 @@ class RepairView(View, frozen=True, kw_only=True):
     # This node wants a turn to run --repair, or has one.
     wanted: bool = False
     runs: bool = False
+    # It is about to run, runs, or has only just ended.
+    under_way: bool = False
 
 
 class ElectionView(View, frozen=True, kw_only=True):
@@ -243,6 +245,9 @@ class ClusterView(View, frozen=True, kw_only=True):
     draining: int = 0
     spares: int = 0
     voters_up: frozenset[str] = frozenset()
+    # Nodes whose Ray is on its way up, and those that a roll has drained.
+    starting: int = 0
+    rolled: frozenset[str] = frozenset()
     # When each member was last found silent for a good part of the timeout.
     silences: dict[str, float] = {}
     own_ready: bool = False
@@ -278,6 +283,8 @@ class RestartView(View, frozen=True, kw_only=True):
     # The last that this head has ordered; and the same once the members are to follow.
     ordered: str = ""
     announced: str = ""
+    # The cluster has yet to come back from it.
+    pending: bool = False
     # This node has yet to finish one; and its Ray and sidecars must go for it now.
     under_way: bool = False
     stops_ray: bool = False

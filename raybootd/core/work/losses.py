@@ -186,6 +186,13 @@ class Losses:
         if former is None:
             return
         name, leadership = former.head.name, turn.seen.election.leadership
+        # That host may only be cut off. While Ray has work alive there, the loss is said if its raylet goes.
+        if turn.config.store and (limit := turn.config.ray_silence_limit):
+            if not (turn.seen.work.known or turn.waited_until(self._former_at + limit)):
+                return
+            if name in self._raylets and any(job.is_on(name) for job in self._jobs):
+                self._former = None
+                return
         cause = self._cause(name, self._former_at)
         went = bool(leadership and leadership.silent_rank == former.head.rank) or name == turn.me.hostname
         # Each voter says why the last head has gone, with its first or second report.
