@@ -419,6 +419,17 @@ def test_a_signal_reaches_only_the_named_job_and_spares_the_shell_that_waits_for
     assert process.returncode == 7
 
 
+def test_sigkill_reaches_what_a_jobs_dead_supervisor_has_left_but_no_other_clusters_job(tmp_path):
+    """Ray kills a dead supervisor's own children, the shell and its watcher, and leaves the command."""
+    config = json.dumps({"metadata": {names.SUBMISSION_METADATA: "a"}})
+    envs = ({names.JOB_CONFIG_VARIABLE: config, "RAYBOOTD_OWNER": f"ray:{tmp_path / node}"} for node in "ab")
+    ours, theirs = (subprocess.Popen(["/bin/cat"], env=env, stdin=subprocess.PIPE) for env in envs)
+    with ours, theirs:
+        job = ObservedJob("a", "running", supervisor_pid=2**22)
+        assert control.signal_job(job, signal.SIGKILL, str(tmp_path / "a"))
+    assert (ours.returncode, theirs.returncode) == (-signal.SIGKILL, 0)
+
+
 @pytest.mark.parametrize(
     ("options", "kept_off"),
     [

@@ -164,7 +164,8 @@ class Routes:
     async def _signal_job(self, order: SignalJob) -> Answer:
         from raybootd.rayctl.work import control
 
-        return Answer(await asyncio.to_thread(control.signal_job, order.job, order.number))
+        state = str(self._context.folders.state)
+        return Answer(await asyncio.to_thread(control.signal_job, order.job, order.number, state))
 
     async def _settings(self, order: Order) -> Settings:
         return self._in_force

@@ -21,10 +21,11 @@ KILL_DELAY = 0.25
 _SHELLS = (b"sh", b"dash", b"bash")
 
 
-def signal_job(job: ObservedJob, number: int) -> bool:
+def signal_job(job: ObservedJob, number: int, state_folder: str = "") -> bool:
     """Send a signal to a submitted job's processes on this host. False if it has none here. This blocks.
 
     They are known by the job's id in their environment, which the supervisor has put there, and never by a pid alone.
+    Given this node's `state_folder`, SIGKILL also reaches those whose parents have died.
     """
     everyone = [process for process in tree.everyone() if process.state != "Z"]
     # The supervisor gives the command a session of its own.
@@ -36,6 +37,8 @@ def signal_job(job: ObservedJob, number: int) -> bool:
     sessions |= {process.session for process in everyone if process.pid == job.pid and _is_of(job, process)}
     members = [process for process in everyone if process.session in sessions]
     if number == signal.SIGKILL:
+        if state_folder:
+            members += (process for process in tree.leftovers(state_folder) if _is_of(job, process))
         family = tree.with_descendants(members, everyone)
         tree.kill(family)
         return bool(family)
@@ -69,7 +72,7 @@ def _is_deaf_shell(process: tree.Process, number: int) -> bool:
 async def end_jobs(gcs: Rpc, jobs: Sequence[ObservedJob]) -> None:
     """Stop the submitted jobs that have not ended, and remove the jobs' actors and placement groups, detached ones too.
 
-    A running command is killed within a second, as its supervisor dies. Raises RayError, and may be called again.
+    The command's own children outlive its supervisor, and need `signal_job`. Raises RayError, and may be called again.
     """
     submitted = {job.id for job in jobs if job.submitted}
     ray_ids = {ray_id for job in jobs for ray_id in job.ray_ids}
