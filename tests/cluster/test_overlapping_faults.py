@@ -146,6 +146,16 @@ def test_a_cut_off_head_with_a_store_costs_no_actor_though_the_other_agents_are_
     assert (other.returncode, "is in use by another cluster named default" in other.stderr) == (2, True)
 
 
+@pytest.mark.long
+def test_the_last_line_names_the_host_on_which_a_constructor_raised(hosts):
+    net = hosts(2)
+    job = "import ray\n@ray.remote(label_selector={'raybootd/name': 'node1'})\nclass A:\n"
+    job += "    def __init__(self): raise ValueError('no model')\n    def go(self): pass\n"
+    runs = net.everywhere("run", *NO_DASHBOARD, "--", "python", "-c", job + "ray.get(A.remote().go.remote())")
+    assert [run.wait() for run in runs] == [1, 1]
+    assert runs[0].last_line == "raybootd: node1: the command exited with code 1: ValueError: no model"
+
+
 def test_a_node_whose_disk_is_full_says_so_to_all_and_one_with_other_retries_is_refused(hosts):
     net = hosts(2)
     small_tmp(net[1])()

@@ -26,10 +26,12 @@ def _write(file: str) -> None:
         return
     import contextlib
 
-    # Ray's errors hold the worker's own as `cause`. Train's hold its traceback as text, whose last line says the most.
+    # Ray's errors hold the worker's own as `cause`. Train's, and that of an actor whose constructor has raised,
+    # hold its traceback as text, whose last line says the most.
     while isinstance(cause := vars(error).get("cause"), BaseException) and cause is not error:
         error = cause
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    text = lines[-1] if "Traceback" in str(error) else ": ".join([type(error).__name__, *lines[:1]])
+    has_traceback = "Traceback" in str(error) or any(line.startswith('File "') for line in lines)
+    text = lines[-1] if has_traceback else ": ".join([type(error).__name__, *lines[:1]])
     with contextlib.suppress(OSError), open(file, "w", encoding="utf-8", errors="replace") as stream:  # noqa: PTH123
         stream.write(text[:MOST_CHARACTERS])
