@@ -6,12 +6,15 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
 
+from raybootd.patches.job.warm.twin import TITLE as TWIN
 from tests.hosts import RAYBOOTD, until
 from tests.real_jobs.faults import FAULTS
 
@@ -21,6 +24,7 @@ BIN = Path(sys.executable).parent
 NODE = "--num-cpus 2 --object-store-memory 200000000"
 # Added to every `raybootd run` and `raybootd serve`, such as `--patches none`.
 FLAGS = shlex.split(os.environ.get("REAL_JOBS_FLAGS", ""))
+HAS_TWINS = not re.search(r"--no-warm-start|--patches[ =](?!all|\S*twins)", shlex.join(FLAGS))
 # A real model's folder, in place of the tiny one. The test hosts cannot see /tmp.
 MODEL = os.environ.get("REAL_JOBS_MODEL")
 # Seconds for a job to get under way, or to end. A real model on a CPU takes far longer.
@@ -67,11 +71,11 @@ class Run:
         lines = file.read_text().splitlines(keepends=True) if file.exists() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
 
-    def steps_of_new_processes(self, since):
+    def steps_of_new_processes(self, since, before=None):
         """The steps of the processes that had logged none of the first `since`."""
         steps = self.steps()
         old = {(step["host"], step["pid"]) for step in steps[:since]}
-        return [step for step in steps[since:] if (step["host"], step["pid"]) not in old]
+        return [step for step in steps[since:before] if (step["host"], step["pid"]) not in old]
 
     def finish(self, *processes):
         """The output folder, once these processes have exited with 0."""
@@ -118,33 +122,61 @@ class StandingCluster:
 def run_through_faults(net, job, faults):
     """The job's output under `raybootd run`, with a retry for each fault. The hosts beyond the job's are spares."""
     run = Run(net, job)
-    flags = ("--nodes", job.hosts, "--retries", len(faults), "--ray-args", NODE, *FLAGS)
+    flags = (
+        "--nodes",
+        job.hosts,
+        "--retries",
+        len(faults),
+        "--preload",
+        job.preload,
+        "--ray-args",
+        NODE,
+        *FLAGS,
+    )
     nodes = {host: run.start(host, RAYBOOTD, "run", *net.peers, *flags, "--") for host in net}
-    marks = [0]
+    since, struck = 0, []
     for fault in faults:
         head = _head(nodes)
-        worker = until(lambda: _busy_worker(run, nodes, head, since=marks[-1]), PATIENCE, every=0.05)
+        worker, pid = until(lambda: _busy_worker(run, nodes, head, since), PATIENCE, every=0.05)
+        twins = _await_twins(nodes, worker, pid) if job.warm and HAS_TWINS else None
         FAULTS[fault](head, worker)
-        marks.append(len(run.steps()))
+        since = len(run.steps())
+        struck.append((fault, since, twins))
         nodes = {host: node for host, node in nodes.items() if _is_on(host)}
     output = run.finish(*nodes.values())
     # For `pytest -rP`.
-    print(
-        *(
-            f"{node.host.name}: {line}"
-            for node in net.started
-            for line in re.findall("raybootd: .*", node.err)
-        ),
-        sep="\n",
-    )
+    for node in net.started:
+        print(*(f"{node.host.name}: {line}" for line in re.findall("raybootd: .*", node.err)), sep="\n")
 
-    for fault, mark in zip(faults, marks[1:], strict=True):
+    ends = [since for _, since, _ in struck[1:]] + [None]
+    for (fault, since, twins), end in zip(struck, ends, strict=True):
         first_steps = {}
-        for step in run.steps_of_new_processes(mark):
+        for step in run.steps_of_new_processes(since, end):
             first_steps.setdefault((step["host"], step["pid"]), step["step"])
+        print(f"first steps after {fault}: {first_steps}; twins: {twins}")
         assert first_steps, f"no new process worked after {fault}, so that cost the job nothing"
         assert not job.resumes or max(first_steps.values()) > 1, f"it started over after {fault}"
+        assert twins is None or twins & first_steps.keys(), f"it restarted cold after {fault}"
     return output
+
+
+def _await_twins(nodes, worker, pid):
+    """The host and pid of each twin, once `status` says that a restart would be warm; None if memory is too short.
+
+    A small job would be over before that, so its process on `worker` is paused meanwhile.
+    """
+
+    def settled():
+        status = worker.status()
+        return (status.get("warm") or "memory" in (status.get("warm_remark") or "")) and status
+
+    worker.signal(pid, signal.SIGSTOP)
+    status = until(settled, PATIENCE, every=3)
+    twins = {(host.name, pid) for host in nodes for pid, line in host.processes().items() if TWIN in line}
+    worker.signal(pid, signal.SIGCONT)
+    if not status["warm"]:
+        warnings.warn(f"not checked whether twins are used, since {status['warm_remark']}", stacklevel=1)
+    return twins if status["warm"] else None
 
 
 def _is_on(host):
@@ -163,8 +195,9 @@ def _head(nodes):
 
 
 def _busy_worker(run, nodes, head, since):
-    """A host other than the head on which the job is under way, in a process that is new since that step."""
+    """The host, other than the head, and the pid of a process that is new since that step, and under way."""
     assert nodes[head].running, "the job ended before the fault"
+    workers = {host.name: host for host in nodes if host is not head}
     counts = Counter((step["host"], step["pid"]) for step in run.steps_of_new_processes(since))
-    busy = {name for (name, _), count in counts.items() if count >= run.job.under_way}
-    return next((host for host in nodes if host.name in busy and host is not head), None)
+    busy = (process for process, count in counts.items() if count >= run.job.under_way)
+    return next(((workers[name], pid) for name, pid in busy if name in workers), None)

@@ -61,6 +61,8 @@ class Job:
     hosts: int = 2
     # Whether it goes on from a checkpoint after a fault. To start over would give the same result, so that is checked.
     resumes: bool = True
+    # Whether its restart must be warm. Each fault then waits for the twins, and the job is paused until they are ready.
+    warm: bool = True
     # The part of the result that a fault must not change, where the library cannot repeat all of it.
     after_fault: Callable[[dict], object] = lambda result: result
 
@@ -102,6 +104,7 @@ JOBS = [
         result=parquet_rows("scores"),
         faults=("killed_raylet",),
         resumes=False,
+        warm=False,
     ),
     Job(
         name="serve",
@@ -112,6 +115,7 @@ JOBS = [
         result=files("result.json"),
         faults=("killed_raylet",),
         resumes=False,
+        warm=False,
     ),
     Job(
         name="rllib",
