@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import os
 import shutil
+import site
 
 import pytest
 
@@ -41,7 +42,8 @@ def shared_cluster():
 
 def fingerprint(job):
     """A digest of all that a job's output under plain Ray depends on."""
-    packages = sorted((package.name, package.version) for package in importlib.metadata.distributions())
+    installed = importlib.metadata.distributions(path=site.getsitepackages())
+    packages = sorted((package.name, package.version) for package in installed)
     digest = hashlib.sha256(repr((packages, job.command, job.hosts, harness.NODE, harness.MODEL)).encode())
     for file in [harness.HERE / "tiny_gpt2.py", *sorted((harness.PROGRAMS / job.name).rglob("*"))]:
         if file.is_file():
