@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 ENGINE ?= podman
 
-.PHONY: demo test test-long test-real-jobs check docs proto simulate guards other-rays verl real-jobs lock image
+.PHONY: demo test test-long test-real-jobs check docs proto simulate guards qualify other-rays verl real-jobs lock image
 
 # An example job on three local nodes, in a network namespace with no route out.
 demo: .venv/installed
@@ -48,6 +48,18 @@ other-rays: .venv/installed
 	$(NEWEST_PYTHON) -m venv .tools/ray-newest
 	.tools/ray-newest/bin/pip install --quiet --editable . --constraint requirements.lock
 
+# Runs the tests of each patch, and of each reading of Ray's tables, on the Rays that are named: RAY=2.62.0.
+RAY ?= 2.52.0 2.57.1 2.61.0
+qualify: $(RAY:%=.tools/ray-%/installed)
+	set -e; for ray in $(RAY); do TEST_PATCHES=all .tools/ray-$$ray/bin/python -m pytest -m qualifies $(ARGS); done
+
+# It has that Ray with its own dependencies, and borrows pytest and torch from .venv.
+.tools/ray-%/installed: .venv/installed raybootd/raybootd.pth
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable . 'ray[default,train]==$*'
+	$(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))' >$$(echo $(@D)/lib/*/site-packages)/borrowed.pth
+	touch $@
+
 # As much of verl and of what it imports as its start on Ray needs, for tests/cluster/test_real_stacks.py.
 verl: .venv/installed
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .tools/verl --requirement tests/verl.lock
@@ -69,7 +81,7 @@ lock: .venv/installed
 	echo torch | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --group real-jobs --excludes - \
 		--constraints requirements.lock --no-header --no-annotate --output-file tests/real_jobs/requirements.lock
 
-.venv/installed: requirements.lock pyproject.toml
+.venv/installed: requirements.lock pyproject.toml raybootd/raybootd.pth
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raybootd needs Python 3.11 or later; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-deps --requirement requirements.lock

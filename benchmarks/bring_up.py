@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from benchmarks.report import ratios, save, spreads
-from tests.hosts import RAYBOOTD, Net
+from tests.hosts import Net
+from tests.releases import RELEASES, Installation, build
 
 HOSTS = 4
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -25,16 +26,21 @@ ray.get([task.options(scheduling_strategy=On(node, False)).remote() for node in 
 print("DONE", time.time(), flush=True)
 """
 # Prints when the job's process has gone, whatever started it.
-TIMED_JOB = ["sh", "-c", '"$0" -c "$1"; echo ENDED "$(date +%s.%N)"', sys.executable, JOB]
+TIMED_JOB = ["sh", "-c", '"$0" -c "$1"; echo ENDED "$(date +%s.%N)"', "python", JOB]
 
 
 def with_raybootd(net: Net, *options: object) -> list:
-    return [host.start(RAYBOOTD, "run", *net.peers, *options, "--", *TIMED_JOB) for host in net]
+    return [host.start(host.program, "run", *net.peers, *options, "--", *TIMED_JOB) for host in net]
 
 
 def floor(net: Net) -> list:
     """GCS and the raylets with their own agents, and nothing that Ray can do without."""
     return with_raybootd(net, "--head-args", "--include-dashboard=false --no-monitor")
+
+
+def last_release(net: Net) -> list:
+    """`measure` has installed it."""
+    return with_raybootd(net)
 
 
 def by_hand(net: Net) -> list:
@@ -52,12 +58,16 @@ def by_hand(net: Net) -> list:
 
 def symmetric_run(net: Net) -> list:
     line = [RAY, "symmetric-run", "--address", HEAD, "--min-nodes", HOSTS]
-    env = TOKEN | {"PATH": f"{Path(RAY).parent}:{net.env['PATH']}"}
-    return [host.start(*line, "--", *TIMED_JOB, env=env) for host in net]
+    return [host.start(*line, "--", *TIMED_JOB, env=TOKEN) for host in net]
 
 
 def measure(way) -> dict[str, float]:
     with Net(HOSTS) as net:
+        net.env["PATH"] = f"{Path(RAY).parent}:{net.env['PATH']}"
+        if way is last_release:
+            files = build(RELEASES[-1], net.folder / "release")
+            for host in net:
+                Installation(host, files)
         began = time.time()
         processes = way(net)
         for process in processes:
@@ -77,7 +87,13 @@ def measure(way) -> dict[str, float]:
 
 
 def main(rounds: int = 7, everyone: bool = False) -> None:
-    ways = {"raybootd": with_raybootd, "by hand": by_hand, "floor": floor, "symmetric-run": symmetric_run}
+    ways = {
+        "raybootd": with_raybootd,
+        "by hand": by_hand,
+        "floor": floor,
+        "last release": last_release,
+        "symmetric-run": symmetric_run,
+    }
     found = {name: [] for name in ways if everyone or name != "symmetric-run"}
     for _ in range(rounds):
         for name, results in found.items():

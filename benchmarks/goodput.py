@@ -1,18 +1,15 @@
 """The training time that each fault costs, under raybootd and under plain Ray.
 
     python -m benchmarks.goodput [ROUNDS] [more]
-    python -m benchmarks.goodput heavy [ROUNDS]
     python -m benchmarks.goodput task [ROUNDS]
     python -m benchmarks.goodput unhealed
 
 One Ray Train job runs on two of three hosts. The same seeded list of faults strikes it under each contender.
 A round takes twenty minutes or more, so with `more` the rounds that were saved are kept, and count toward ROUNDS.
-With `heavy` the workers also import a model of transformers, which must be installed, and only a raylet is killed.
 With `task` the job is one plain task, whose host loses power.
 With `unhealed` plain Ray gets the two faults that the rounds spare it, since it has no mechanism for them.
 """
 
-import functools
 import itertools
 import json
 import random
@@ -25,11 +22,9 @@ from pathlib import Path
 
 from benchmarks.bring_up import HEAD, RAY, TOKEN
 from benchmarks.report import RESULTS, save, spread, spreads
-from raybootd.agent.warm.twins import MEMORY_SHARE
-from raybootd.host import limits
 from tests.hardware import FakeGpus
-from tests.hosts import JOBS, RAYBOOTD, SMALL, Net, until
-from tests.releases import RELEASES, unpack
+from tests.hosts import JOBS, SMALL, Net, until
+from tests.releases import RELEASES, Installation, build
 
 HEAD_LOST, RELEASE = "head powered off", "the last release"
 FAULTS = ["raylet killed", "host powered off", HEAD_LOST, "GPU lost", "hung rank"]
@@ -47,7 +42,6 @@ TUNED = {
     "TORCH_PROCESS_GROUP_SHUTDOWN_TIMEOUT_S": "1",
     "RAY_preload_python_modules": "torch,ray.train.torch",
 }
-HEAVY = "transformers.models.llama.modeling_llama"
 # The parts of an outage. Each but the first begins at one of the job's stages, and lasts until the next.
 PARTS = {
     "fault": "until Ray Train or a new driver acts",
@@ -58,8 +52,6 @@ PARTS = {
 }
 # Plain Ray runs such a task again by itself, if it is given long enough.
 TASK_PATIENCE = 600.0
-# On each host: for a worker, Ray Train's five helpers, its controller and the driver.
-TWINS = 8
 FOR_EVER = ("sh", "-c", 'while true; do "$@"; sleep 1; done', "-")
 
 
@@ -68,9 +60,10 @@ class Trial:
 
     variables: Mapping[str, str] = {}
     twins_megabytes = 0.0
+    is_plain = False
 
     def __init__(self, net: Net, *job: object) -> None:
-        self.net, self.job = net, (sys.executable, *job)
+        self.net, self.job = net, (sys.executable if self.is_plain else "python", *job)
         self.gpus = [FakeGpus(net.folder, host.name, count=1) for host in net]
         self.parts: dict[str, dict[str, float]] = {}
         (net.folder / "steps").touch()
@@ -138,11 +131,11 @@ class Trial:
 
 
 class UnderRaybootd(Trial):
+    flags: tuple[str, ...] = ("--stall-timeout", "15s", "--preload", "ray.train.torch")
+
     def start(self, host) -> None:
-        line = ("--nodes", "2:3", "--retries", "9", "--stall-timeout", "15s", "--", *self.job)
-        host.start(
-            RAYBOOTD, "run", *self.net.peers, *SMALL, *line, env=self.variables | self.gpus[host.index].env
-        )
+        line = ("--nodes", "2:3", "--retries", "9", "--node-restarts", "9", *self.flags, "--", *self.job)
+        host.start(host.program, "run", *self.net.peers, *SMALL, *line, env=self.gpus[host.index].env)
 
     def is_whole(self) -> bool:
         return [node["state"] for node in self.net[0].status().get("nodes", [])] == ["ready"] * 3
@@ -161,10 +154,7 @@ class UnderRaybootd(Trial):
 
     def _has_twins(self) -> bool:
         """All of them, or as many as their memory allows."""
-        return all(
-            count >= TWINS or size + size / max(count, 1) > MEMORY_SHARE * limits.memory()
-            for count, size in zip(self._metric("twins"), self._metric("twins_memory_bytes"), strict=True)
-        )
+        return bool(self.net[0].status().get("warm"))
 
     def _metric(self, name: str) -> list[float]:
         return [
@@ -173,17 +163,21 @@ class UnderRaybootd(Trial):
 
 
 class LastRelease(UnderRaybootd):
+    flags = ("--stall-timeout", "15s")
     settle = Trial.settle
 
-    @functools.cached_property
-    def variables(self) -> dict[str, str]:
-        return {"PYTHONPATH": str(unpack(RELEASES[-1], self.net.folder / "release"))}
+    def __init__(self, net: Net, *job: object) -> None:
+        files = build(RELEASES[-1], net.folder / "release")
+        for host in net:
+            Installation(host, files)
+        super().__init__(net, *job)
 
 
 class PlainRay(Trial):
     """`ray start` and the driver each run in a loop, as under a supervisor that restarts them."""
 
     variables = TOKEN
+    is_plain = True
 
     def start(self, host) -> None:
         env = self.variables | self.gpus[host.index].env | {"GLOO_SOCKET_IFNAME": self._interface(host)}
@@ -215,10 +209,10 @@ class TunedRay(PlainRay):
 CONTENDERS = {"raybootd": UnderRaybootd, "Ray, tuned": TunedRay, "Ray, defaults": PlainRay}
 
 
-def one_round(kind: type[Trial], faults: list[str], *modules: str) -> dict:
+def one_round(kind: type[Trial], faults: list[str]) -> dict:
     with Net(3) as net:
         try:
-            trial = kind(net, JOBS / "steady_train.py", net.folder, *modules)
+            trial = kind(net, JOBS / "steady_train.py", net.folder)
             lost = {fault: trial.strike(fault) for fault in faults}
             return lost | {"parts": trial.parts, "twins' MB on a host": trial.twins_megabytes}
         finally:
@@ -250,14 +244,6 @@ def try_unhealed() -> None:
     with ThreadPoolExecutor() as pool:
         found = dict(zip(plain := list(CONTENDERS)[1:], pool.map(needs_a_person, plain), strict=True))
     save("goodput_unhealed", {"needed a person": found})
-
-
-def compare_heavy(rounds: int = 3) -> None:
-    fault, found = "raylet killed", []
-    for _ in range(rounds):
-        found.append({name: one_round(CONTENDERS[name], [fault], HEAVY) for name in list(CONTENDERS)[:2]})
-        ratio = spread([one["raybootd"][fault] / one["Ray, tuned"][fault] for one in found])
-        save("goodput_heavy", {"raybootd / Ray, tuned": ratio, "rounds": found})
 
 
 def summarize(found: dict[str, list[dict]]) -> dict:
@@ -312,7 +298,5 @@ if __name__ == "__main__":
         compare_tasks(*map(int, sys.argv[2:3]))
     elif "unhealed" in sys.argv:
         try_unhealed()
-    elif "heavy" in sys.argv:
-        compare_heavy(*map(int, sys.argv[2:3]))
     else:
         main(*map(int, sys.argv[1:2]), more="more" in sys.argv)

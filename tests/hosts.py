@@ -230,6 +230,8 @@ class Net(contextlib.AbstractContextManager):
         self.folder = Path(line)
         pairs = (self.folder / "env").read_text().split("\0")[:-1]
         self.env = dict(pair.split("=", 1) for pair in pairs) | {"RAYBOOTD_SECRET": SECRET}
+        # For `make qualify`: on a Ray that is newer than any tested, the patches are off by default.
+        self.env |= {"RAYBOOTD_PATCHES": chosen} if (chosen := os.environ.get("TEST_PATCHES")) else {}
         print(file=self._holder.stdin, flush=True)
         self._holder.stdout.readline()  # the line comes back once the shell has become `cat`
         descendants = psutil.Process(self._holder.pid).children(recursive=True)

@@ -207,7 +207,7 @@ def choose(setting: Collection[str] | None, ray: tuple[int, ...], has: Callable[
         wanted = [patch for patch in IN_JOB if ALL in setting or patch.name in setting]
     if setting is None and not is_tested:
         remarks.append(
-            f"Ray {show(ray)} is newer than {show(NEWEST_TESTED)}, the newest tested, so raybootd's patches are off "
+            f"raybootd's patches were not tested on Ray {show(ray)}, so they are off "
             "and starts are cold; --patches all turns them on"
         )
     names = []

@@ -22,12 +22,14 @@ from raybootd.rayctl import internals, tls_files
 from raybootd.rayctl.internals import STORE_SINCE
 
 LARGE_CLUSTER = 100
+# Under it Ray forks its workers from a process of its own, so none would call for a twin.
+FORK_SERVER = "RAY_enable_worker_fork_server"
 
 # Left by an earlier Ray or shell, each would lead a node or driver to another cluster, or lock it out.
 STALE = re.compile(
     r"RAY_(ADDRESS|API_SERVER_ADDRESS|DASHBOARD_ADDRESS|REDIS_ADDRESS|AUTH_(MODE|TOKEN|TOKEN_PATH)|auth_mode|GCS_SERVER_PORT"
     r"|gcs_storage(_path)?|external_storage_namespace|ENABLE_WINDOWS_OR_OSX_CLUSTER|OVERRIDE_NODE_ID_FOR_TESTING"
-    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER)"
+    r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER|ENABLE_GCS_LEADER_ELECTION)"
     r"|RAYBOOTD_(WITHOUT_NODE|IN_JOB|EARLY_IMPORTS|EARLY_PATH|AGENT_SOCKET|ENDS_DEAD_CALLS)"
 )
 
@@ -81,6 +83,10 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
     return env | {"PATH": os.pathsep.join(path if ours in path else [ours, *path])}
 
 
+def is_on(switch: str, environ: Mapping[str, str]) -> bool:
+    return environ.get(switch, "").lower() in ("1", "true")
+
+
 def chosen_patches(plan: Plan) -> table.Choice:
     return _choose_patches(plan.settings.patches)
 
@@ -94,7 +100,7 @@ def job_patches(plan: Plan) -> list[str]:
     """The names of those that are on, and that this cluster has a use for."""
     s = plan.settings
     needed = {
-        "twins": s.warm_start,
+        "twins": s.warm_start and not is_on(FORK_SERVER, os.environ),
         "preload": s.preload,
         "bare-head": s.head_store,
         "train-checkpoints": s.requeue,

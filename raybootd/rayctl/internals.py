@@ -286,6 +286,7 @@ VARIABLES = (
     "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES",
     "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION",
     "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL",
+    "RAY_ENABLE_GCS_LEADER_ELECTION",
     "RAY_GCS_SERVER_PORT",
     "RAY_JOB_ID",
     "RAY_memory_usage_threshold",
@@ -293,6 +294,8 @@ VARIABLES = (
     "RAY_TRAIN_CALLBACKS",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S",
     "RAY_agent_register_timeout_ms",
+    "RAY_enable_task_events_to_dashboard_head",
+    "RAY_enable_worker_fork_server",
     "RAY_gcs_max_active_rpcs_per_handler",
     "RAY_gcs_rpc_server_connect_timeout_s",
     "RAY_gcs_rpc_server_reconnect_timeout_s",
@@ -307,6 +310,7 @@ VARIABLES = (
     "RAY_health_check_timeout_ms",
     "RAY_num_server_call_thread",
     "RAY_object_spilling_directory",
+    "RAY_task_events_report_interval_ms",
     "RAY_worker_register_timeout_seconds",
 )
 

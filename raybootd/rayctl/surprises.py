@@ -22,6 +22,7 @@ _REPLACED = {
     "RAY_REDIS_ADDRESS": "give --head-store to keep Ray's tables",
     "RAY_gcs_storage": "give --head-store to keep Ray's tables",
     "RAY_gcs_storage_path": "give --head-store to keep Ray's tables",
+    "RAY_ENABLE_GCS_LEADER_ELECTION": "raybootd elects the head itself",
     "RAY_GCS_SERVER_PORT": "give --head-args '--port N'",
     "RAY_AUTH_TOKEN": "the token comes from the cluster's secret, and `raybootd env` prints it",
     "RAY_AUTH_TOKEN_PATH": "the token comes from the cluster's secret, and `raybootd env` prints it",
@@ -56,14 +57,10 @@ _OWN_VARIABLES = (
 
 
 def surprises(plan: Plan, environ: Mapping[str, str], temp: Path | None) -> list[Finding]:
-    found = [*_variables(plan, environ), *_allocation(plan, environ)]
+    found = [*_variables(plan, environ), *_turned_off(plan, environ), *_allocation(plan, environ)]
     for key in _ONLY_UNDER_RUN if plan.mode == "serve" else ():
         if getattr(plan.settings, key) != getattr(Settings(), key):
             found.append((f"{flag(key)} has no effect under `serve`", "it is a setting of `run`"))
-    if remark := environment.chosen_patches(plan).remark:
-        found.append((remark, "upgrade raybootd"))
-    elif plan.settings.preload and not environment.preload(plan):
-        found.append(("--preload has no effect, since --patches leaves out `preload`", "add it there"))
     wished = environ.get("RAY_TMPDIR")
     if wished and temp and not temp.resolve().is_relative_to(Path(wished).resolve()):
         text = f"RAY_TMPDIR={wished} is not a writable folder on a local disk, so Ray's files go to {temp}"
@@ -85,6 +82,28 @@ def _variables(plan: Plan, environ: Mapping[str, str]) -> list[tuple[str, str]]:
             found.append(
                 (f"{name} is not a setting", suggestion(name, known).removeprefix("; ") or "unset it")
             )
+    return found
+
+
+def _turned_off(plan: Plan, environ: Mapping[str, str]) -> list[tuple[str, str]]:
+    """What this Ray, or a switch of Ray's, takes from raybootd."""
+    found = []
+    if remark := environment.chosen_patches(plan).remark:
+        found.append((remark, "a later raybootd may know this Ray"))
+    elif plan.settings.preload and not environment.preload(plan):
+        found.append(("--preload has no effect, since --patches leaves out `preload`", "add it there"))
+    if plan.settings.warm_start and environment.is_on(environment.FORK_SERVER, environ):
+        found.append((f"twins are off, since {environment.FORK_SERVER} is set", "unset it for warm starts"))
+    moved, interval = "RAY_enable_task_events_to_dashboard_head", "RAY_task_events_report_interval_ms"
+    if (
+        name := moved
+        if environment.is_on(moved, environ)
+        else interval
+        if environ.get(interval) == "0"
+        else ""
+    ):
+        text = f"under {name} GCS may not know a job's tasks, so steps and running tasks may go unseen"
+        found.append((text, "unset it, or give --progress"))
     return found
 
 

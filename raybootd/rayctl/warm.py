@@ -22,8 +22,6 @@ JOB_VARIABLE = "RAY_JOB_ID"
 SETUP_HOOK = "__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
 # The classes that Ray Train starts.
 OF_TRAIN = (names.TRAIN_WORKER, "TrainController", *ray_names.TRAIN_HELPERS)
-# Helpers that Ray starts once for a job, or for the whole cluster.
-NEVER_RESTARTED = ray_names.OTHER_HELPERS
 # A large job has thousands that wait. That many of them show what kinds there are.
 MOST_WAITING = 64
 WAITING_LIMIT = 1.0

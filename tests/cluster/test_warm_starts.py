@@ -152,6 +152,7 @@ class Job:
         )
 
 
+@pytest.mark.qualifies
 def test_by_default_an_actor_cannot_tell_a_twin_which_has_imported_none_of_its_libraries(hosts):
     (host,) = net = hosts(1)
     agent = host.start(RAYBOOTD, "serve", *ROOMY, *NO_DASHBOARD, env=install_libraries(net))
@@ -186,6 +187,7 @@ def test_by_default_an_actor_cannot_tell_a_twin_which_has_imported_none_of_its_l
     until(lambda: host.processes() == {})
 
 
+@pytest.mark.qualifies
 class TestPreload:
     @pytest.fixture(scope="class")
     @staticmethod

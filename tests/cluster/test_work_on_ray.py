@@ -33,6 +33,7 @@ def submit(host, id, line, *options):
     assert as_user(host, "grace", *argv).wait() == 0
 
 
+@pytest.mark.qualifies
 class TestTheRecord:
     @pytest.fixture(scope="class")
     @staticmethod

@@ -1,10 +1,9 @@
-"""Ray Train on two hosts without end: `steady_train.py FOLDER [MODULE...]`. Its workers import each MODULE.
+"""Ray Train on two hosts without end: `steady_train.py FOLDER`.
 
 Each step is noted in FOLDER/steps, and each stage of a restart in FOLDER/stages.
 A worker fails as it would on a lost GPU while FOLDER/gpus-of-HOST/lost exists, and hangs once for FOLDER/hang-HOST.
 """
 
-import importlib
 import itertools
 import json
 import os
@@ -38,8 +37,6 @@ def train(config):
     import torch
     import torch.distributed as dist
 
-    for module in config["modules"]:
-        importlib.import_module(module)
     folder, host = Path(config["folder"]), os.uname().nodename
     weights, first, hosts = torch.zeros(1000), 0, [None, None]
     if checkpoint := ray.train.get_checkpoint():
@@ -69,7 +66,7 @@ def train(config):
 note_stage("driver")
 TorchTrainer(
     train,
-    train_loop_config={"folder": sys.argv[1], "modules": sys.argv[2:]},
+    train_loop_config={"folder": sys.argv[1]},
     torch_config=TorchConfig(backend="gloo"),
     scaling_config=ray.train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD"),
     run_config=ray.train.RunConfig(

@@ -22,6 +22,7 @@ from raybootd.rayctl import internals, warm
 from tests.conftest import need_module
 from tests.hosts import ROOT
 
+pytestmark = pytest.mark.qualifies
 EVERY_PATCH = ",".join(patch.name for patch in table.IN_JOB)
 SHOW = (
     "import json, os, ray, sys; print(json.dumps([sys.argv, os.getcwd(), dict(os.environ)], sort_keys=True))"

@@ -139,6 +139,7 @@ def test_every_grpc_method_is_in_the_list():
     ]
 
 
+@pytest.mark.qualifies
 def test_this_ray_has_all_of_it():
     assert (
         internals.limits()
@@ -203,6 +204,7 @@ def test_each_message_is_a_part_of_rays_own(name):
             assert other.enum_type.values_by_name[value.name].number == value.number
 
 
+@pytest.mark.qualifies
 def test_rays_services_have_each_method():
     from ray.core.generated import autoscaler_pb2, gcs_service_pb2
 

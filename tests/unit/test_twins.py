@@ -16,6 +16,7 @@ from raybootd import patches
 from raybootd.agent import command_python
 from raybootd.agent.warm import advice, kinds, twins
 from raybootd.agent.warm.kinds import Board, Kind
+from raybootd.agent.warm.wanted import Wanted
 from raybootd.config import values
 from raybootd.keeper import spawn, tree
 from raybootd.patches.job.warm import variables
@@ -42,9 +43,7 @@ class Scene:
         }
         self.env[patches.COMMAND] = folder = command_python.first_folder(self.argv, self.env)
         env = variables.early(self.env, is_worker=False)
-        self.wanted = twins.Wanted(
-            key="k", title="it", count=1, argv=(*self.argv,), env=env, command_folder=folder
-        )
+        self.wanted = Wanted(key="k", title="it", count=1, argv=(*self.argv,), env=env, command_folder=folder)
         self.twins = twins.Twins(self.folder, self.said.append)
 
     async def make(self):

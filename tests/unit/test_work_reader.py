@@ -476,6 +476,7 @@ def rays_files():
     return [pkgutil.resolve_name(f"ray.core.generated.{module}_pb2").DESCRIPTOR for module in modules]
 
 
+@pytest.mark.qualifies
 def test_each_message_is_a_part_of_rays_own():
     def shape(field):
         return field.number, field.type, field.is_repeated, field.message_type and field.message_type.name
@@ -497,6 +498,7 @@ def test_each_message_is_a_part_of_rays_own():
             compare(kind.DESCRIPTOR, known[name])
 
 
+@pytest.mark.qualifies
 def test_rays_services_have_each_method():
     services = [service for file in rays_files() for service in file.services_by_name.values()]
     theirs = {f"/{service.full_name}/{method.name}" for service in services for method in service.methods}

@@ -10,14 +10,51 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
 from raybootd import patches
+from raybootd.agent.context import Context
+from raybootd.agent.warm.kinds import Board
+from raybootd.agent.warm.sharing import Sharing
 from raybootd.host.stacks import threads
+from raybootd.keeper import tree
 
 PERIOD = 0.5
+MOST_SAMPLED = 2
 # Less than this is not worth a line.
 WORTH_SAYING = 2.0
 # The imports are over once none was seen for this long. A worker may first wait for the others of its group.
 QUIET_AFTER_IMPORTS, QUIET_BEFORE_IMPORTS = 4.0, 20.0
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.*)")
+
+
+class Adviser:
+    """Any node may sample a restart. The head says the first advice for each job, since people read its output."""
+
+    def __init__(self, context: Context, sharing: Sharing, preload: Sequence[str]) -> None:
+        self._context, self._sharing, self._preload = context, sharing, preload
+        self._sampling = 0
+        self._said: set[str] = set()
+
+    def wants_sample(self, job: str) -> bool:
+        return self._sampling < MOST_SAMPLED and job not in self._sharing.board.advice
+
+    async def sample(
+        self, job: str, pid: int, env: Mapping[str, str], warm_modules: Sequence[str] = ()
+    ) -> None:
+        if not self.wants_sample(job):
+            return
+        self._sampling += 1
+        try:
+            seconds = await time_imports(pid, env.get("PYTHONPATH", ""))
+        finally:
+            self._sampling -= 1
+        if text := advice(seconds, warm_modules, self._preload):
+            self._sharing.add(Board(advice={job: text}))
+            self.say_new()
+
+    def say_new(self) -> None:
+        known = self._sharing.board.advice if self._context.snapshot.is_head else {}
+        for job in known.keys() - self._said:
+            self._context.journal.say(known[job])
+        self._said = set(known)
 
 
 async def time_imports(pid: int, python_path: str) -> dict[str, float]:
@@ -29,6 +66,8 @@ async def time_imports(pid: int, python_path: str) -> dict[str, float]:
         try:
             stacks = await asyncio.to_thread(threads.modules_being_run, pid)
         except threads.Unreadable:
+            if tree.read(pid) is None:
+                break
             stacks = []
         before, sampled_at = sampled_at, time.monotonic()
         if module := next(filter(None, (outermost_library(stack, python_path) for stack in stacks)), None):

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+from raybootd.agent.warm.wanted import Wanted
 from raybootd.host import limits
 from raybootd.keeper import tree
 from raybootd.patches.job.warm import twin as in_twin
@@ -33,21 +34,6 @@ MOST_FAILURES = 3
 _LAUNCHER = "raybootd.patches.job.warm.launcher"
 # The keeper's name for idle twins. It is longer than the names that they take on.
 _OWNER = "idle-twin"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wanted:
-    """Twins that are all started the same way."""
-
-    key: str
-    title: str
-    count: int = field(compare=False)
-    argv: tuple[str, ...]
-    env: dict[str, str]
-    cwd: str = ""
-    # As in `twin.Order`.
-    command_folder: str | None = None
-    rays_modules: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -105,9 +91,14 @@ class Twins:
         return None
 
     def why_short(self, wanted: Sequence[Wanted]) -> str:
-        """Why a restart would not find all of these twins; empty if it would."""
-        short = [kind for kind in wanted if len(self.free(kind.key)) < kind.count]
-        return next(filter(None, map(self._obstacle, short)), "twins are being made" if short else "")
+        """Why a restart would not find its twins; empty if it would. Ray's helpers may do without."""
+        for kind in wanted:
+            if (free := len(self.free(kind.key))) < kind.count:
+                if not (obstacle := self._obstacle(kind)):
+                    return "twins are being made"
+                if free < kind.needed:
+                    return obstacle
+        return ""
 
     def _obstacle(self, kind: Wanted) -> str:
         if len(failures := self._failures.get(kind.key, [])) >= MOST_FAILURES:

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from raybootd.agent.warm import kinds
 from raybootd.agent.warm.kinds import Kind
-from raybootd.core.protocol.ray_names import TRAIN_HELPERS
+from raybootd.core.protocol.ray_names import OTHER_HELPERS, TRAIN_HELPERS
 from raybootd.keeper import tree
 from raybootd.rayctl import warm
 
 # An actor counts once its process has lived this long, so that a job of a moment gets no twins.
 SETTLED_AFTER = 3.0
+_HELPERS = (*TRAIN_HELPERS, *OTHER_HELPERS)
 
 
 @dataclass
@@ -40,9 +41,22 @@ class Workers:
                 del self._workers[pid]
             elif time.monotonic() >= worker.counts_from:
                 worker.actor_class = worker.actor_class or warm.actor_class_of(pid, ray_logs)
-                if worker.actor_class and worker.actor_class not in warm.NEVER_RESTARTED:
+                # Ray starts those once for a job, or for the whole cluster.
+                if worker.actor_class and worker.actor_class not in OTHER_HELPERS:
                     self._count(found, worker.kind, worker.actor_class)
         return found
+
+    def alive_of_the_user(self, key: str) -> int:
+        """How many actors of that kind live here, apart from Ray's helpers."""
+        own = (
+            (pid, one)
+            for pid, one in list(self._workers.items())
+            if one.actor_class and one.actor_class not in _HELPERS
+        )
+        return sum(self._key(worker) == key and tree.read(pid) is not None for pid, worker in own)
+
+    def _key(self, worker: _Worker) -> str:
+        return kinds.key(replace(worker.kind, train=worker.actor_class in warm.OF_TRAIN), self._by_job)
 
     def _count(self, found: dict[str, Kind], kind: Kind, actor_class: str) -> None:
         none = replace(kind, train=actor_class in warm.OF_TRAIN, count=0, of_the_user=0, seen=time.time())

@@ -87,7 +87,9 @@ def warmth(roster: Roster) -> tuple[bool | None, str | None]:
     if not members:
         return None, None
     if reason := next((member.report.cold for member in members if member.report.cold), None):
-        hosts = fold((member.name for member in members if member.report.cold == reason), most=4)
+        hosts = fold(
+            (m.name for m in sorted(members, key=lambda m: m.rank) if m.report.cold == reason), most=4
+        )
         return False, f"a restart would be cold on {hosts}: {reason}"
     if "preload" in roster.profile:
         return True, "a restart would be warm"

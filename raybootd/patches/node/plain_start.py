@@ -48,4 +48,5 @@ def watch(folder: Path, temp: Path, args: list[str], limits: list[str]) -> int:
 if __name__ == "__main__":
     prepare(Path(sys.argv[1]))
     sys.argv = ["ray", *sys.argv[2:]]
-    importlib.metadata.distribution("ray").entry_points["ray"].load()()
+    installed = importlib.metadata.distributions(name="ray")
+    next(point for one in installed for point in one.entry_points.select(name="ray")).load()()

@@ -14,9 +14,14 @@ _OF_ONE_START = (
 )
 # So is an actor's place in its group. Ray Train too sets these only once its workers run.
 _OF_ONE_ACTOR = r"(RAY_)?(LOCAL_)?(RANK|WORLD_SIZE)|(NODE|GROUP)_RANK|MASTER_(ADDR|PORT)|WG_PREFIX"
+# And what the command alone is given, should it forward its whole environment to its workers.
+_OF_THE_COMMAND = r"RAYBOOTD_(ATTEMPT|EXCEPTION_FILE|WITHOUT_NODE)"
 # raybootd's own marks, which no import reads.
 _MARKS = r"RAYBOOTD_(OWNER|COMMAND_FOLDER)"
-_IN_COMMAND, _IN_WORKER = re.compile(_OF_ONE_START), re.compile(f"{_OF_ONE_START}|{_OF_ONE_ACTOR}")
+_IN_COMMAND, _IN_WORKER = (
+    re.compile(_OF_ONE_START),
+    re.compile(f"{_OF_ONE_START}|{_OF_ONE_ACTOR}|{_OF_THE_COMMAND}"),
+)
 _IS_MARK = re.compile(_MARKS)
 
 

@@ -1,0 +1,81 @@
+"""Which twins a node should keep: for each kind of worker, and for the command's next attempt."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raybootd import patches
+from raybootd.agent.warm.kinds import Kind
+from raybootd.launchers import slurm_job
+from raybootd.patches.job import no_node
+from raybootd.patches.job.warm import twin, variables
+from raybootd.rayctl import warm
+
+DRIVER = "the command"
+ATTEMPT = "RAYBOOTD_ATTEMPT"
+# A worker's arguments are not known yet, but Ray needs their room for its title.
+_ROOM_FOR_A_TITLE = twin.TITLE.ljust(500)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """Twins that are all started the same way."""
+
+    key: str
+    title: str
+    # How many the job can use, and how many of those are for more than Ray's helpers.
+    count: int = field(default=1, compare=False)
+    needed: int = field(default=1, compare=False)
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str = ""
+    # As in `twin.Order`.
+    command_folder: str | None = None
+    rays_modules: tuple[str, ...] = ()
+
+
+def for_workers(known: dict[str, Kind], base: dict[str, str]) -> tuple[list[Wanted], str]:
+    """Return the twins, and why a kind can have none here, if so. `base` is as in `Kind.env`. It blocks."""
+    wanted, obstacle = [], ""
+    for key, kind in sorted(known.items(), key=lambda item: -item[1].of_the_user):
+        env = {name: value for name, value in (base | kind.env).items() if value is not None}
+        if kind.cwd and not Path(kind.cwd).is_dir():
+            obstacle = "the job's working_dir is not on this node yet"
+        elif _has_customize(env):
+            obstacle = "the job has a sitecustomize or usercustomize, which a twin would run"
+        else:
+            wanted.append(
+                Wanted(
+                    key=key,
+                    title="Ray Train's actors" if kind.train else "the job's actors",
+                    count=kind.count,
+                    needed=kind.of_the_user,
+                    argv=(sys.executable, warm.worker_script(), _ROOM_FOR_A_TITLE),
+                    env=variables.early(env, is_worker=True),
+                    cwd=kind.cwd,
+                    rays_modules=rays_modules(kind, env),
+                )
+            )
+    return wanted, obstacle
+
+
+def for_the_command(argv: tuple[str, ...], env: dict[str, str], attempt: int, requeues: bool) -> list[Wanted]:
+    """`env` is what the command would get now, without the variables of its attempt. It blocks."""
+    if patches.COMMAND not in env or _has_customize(env):
+        return []
+    early = variables.early(env, is_worker=False) | {ATTEMPT: str(attempt)}
+    early |= {"RAYBOOTD_ALLOCATION": str(slurm_job.restarts(os.environ))} if requeues else {}
+    early.pop(no_node.VARIABLE, None)  # a spare that becomes head is no spare any more
+    return [Wanted(key=DRIVER, title=DRIVER, argv=argv, env=early, command_folder=env[patches.COMMAND])]
+
+
+def rays_modules(kind: Kind, env: dict[str, str]) -> tuple[str, ...]:
+    """A `worker_process_setup_hook` is the user's code, and runs before the actor's class is loaded."""
+    return ("ray.train",) if kind.train and warm.SETUP_HOOK not in env else ()
+
+
+def _has_customize(env: dict[str, str]) -> bool:
+    """Python runs these as it starts."""
+    folders = env["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in env else []
+    return any(any(Path(folder).glob(f"{name}customize*")) for folder in folders for name in ("site", "user"))
