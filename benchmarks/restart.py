@@ -1,6 +1,7 @@
 """A real Transformers fine-tune's time without a step after a killed raylet: `python -m benchmarks.restart [ROUNDS]`.
 
-Each contender has a cluster of three hosts, on two of which the job runs, and gets ROUNDS faults.
+Each contender has a cluster of three hosts, on two of which the job runs, and gets ROUNDS faults. The job pauses
+for half a second after each step, and so leaves the cores free as it would on a GPU.
 """
 
 import json
@@ -24,7 +25,7 @@ class FineTune:
         self.output = net.folder / "output"
         self.output.mkdir()
         script = harness.PROGRAMS / JOB.name / "finetune.py"
-        options = ("--steps", "1000000", "--save-steps", "20", "--max-failures", "-1")
+        options = ("--steps", "1000000", "--save-steps", "10", "--pause", "0.5", "--max-failures", "-1")
         super().__init__(net, script, harness.model_folder(net), self.output, *options)
 
     def log(self, name: str) -> list[dict]:
@@ -36,7 +37,7 @@ class FineTune:
         return self.log("steps")
 
     def kill_a_raylet(self) -> dict[str, float]:
-        until(lambda: len(self.steps()) > 60, PATIENCE, every=1)
+        until(lambda: len(self.steps()) > 30, PATIENCE, every=1)
         self.settle()
         old = {(step["host"], step["pid"]) for step in self.steps()}
         victim = next(step["host"] for step in reversed(self.steps()) if step["host"] != self.head().name)

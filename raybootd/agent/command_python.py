@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # Python's options that leave its start-up as it is. Any other, such as -S or -I, means a cold start.
-_SWITCHES = re.compile(r"-[uBObdqsP]+|-[WX].+")
+_SWITCHES = re.compile(r"-[uBObdqP]+|-[WX].+")
 _WITH_A_VALUE = ("-W", "-X")
 
 
 def first_folder(command: Sequence[str], env: Mapping[str, str]) -> str | None:
-    """The folder that Python will put first on `sys.path`, or "" for none. None if the command is another program."""
+    """The folder that Python will put first on `sys.path`, or "" for none. None if the command is another program.
+
+    It blocks.
+    """
     program = shutil.which(command[0], path=env.get("PATH")) if command else None
     here = Path(sys.executable)
     if not (program and Path(program).absolute().parent == here.parent and here.samefile(program)):

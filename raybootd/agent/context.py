@@ -56,6 +56,8 @@ class Context:
         self.keyring = Keyring()
         # Ray's variables for TLS; empty without it.
         self.ray_tls: dict[str, str] = {}
+        # As `command_python.first_folder` gives it.
+        self.command_folder: str | None = None
         # What is added to no_proxy; empty until a proxy makes that necessary.
         self.direct_hosts: list[str] = []
         # For the node's own folders. If that disk hangs, only the calls that need it do.

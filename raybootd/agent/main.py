@@ -6,7 +6,7 @@ import socket
 import sys
 from pathlib import Path
 
-from raybootd.agent import config, identity, memory, proxies, saved
+from raybootd.agent import command_python, config, identity, memory, proxies, saved
 from raybootd.agent.api.routes import Routes
 from raybootd.agent.checks import libraries, preload
 from raybootd.agent.checks.hardware import Hardware, active_rdma_ports, gpus_once_set_up
@@ -109,6 +109,9 @@ async def _start(keeper: KeeperLink) -> None:
         keeper,
     )
     context = runtime.context
+    context.command_folder = await asyncio.to_thread(
+        command_python.first_folder, plan.command, environment.inherited(os.environ)
+    )
     warm = WarmStarts(context)
     routes, voter, logs = (
         Routes(context, saved.in_force(inherited, plan), warm),

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 from raybootd import patches
-from raybootd.agent import command_python
 from raybootd.agent.context import Context
 from raybootd.core.hostlist import join_port
 from raybootd.host import addresses
@@ -57,10 +56,7 @@ def exception_file(context: Context) -> Path:
 
 def for_the_command(context: Context) -> dict[str, str]:
     env = for_children(context) | {last_exception.VARIABLE: str(exception_file(context))}
-    if (
-        patches.ENABLED in env
-        and (folder := command_python.first_folder(context.plan.command, env)) is not None
-    ):
+    if patches.ENABLED in env and (folder := context.command_folder) is not None:
         env |= {patches.COMMAND: folder} | _preload(context)
     return env
 
@@ -83,7 +79,7 @@ def for_ray(context: Context) -> dict[str, str]:
     if {"twins", "preload"} & set(environment.job_patches(plan)):
         env[warm.AGENT] = warm_socket(context)
     if patches.PRELOAD in env and plan.command:
-        folders = command_python.first_folder(plan.command, env), str(Path.cwd())
+        folders = context.command_folder, str(Path.cwd())
         env[warm.FOLDERS] = os.pathsep.join(dict.fromkeys(filter(None, folders)))
     return env
 

@@ -67,7 +67,7 @@ def through_twin(name: str, argv: list[str], env: dict[str, str], **output: Any)
     with contextlib.suppress(OSError), wire.connect(name, TWIN_LIMIT) as twin:
         # A terminal cannot be lent to a process of another session.
         if not any(map(os.isatty, fds)):
-            wire.send(twin, {"argv": argv, "env": env, "is_helper": False}, fds)
+            wire.send(twin, {"argv": argv, "env": env}, fds)
             wire.receive(twin)
             wire.send(twin, "confirmed")
             return wire.peer(twin)

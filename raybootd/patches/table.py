@@ -10,7 +10,7 @@ ALL, NONE = "all", "none"
 
 class Patch(NamedTuple):
     name: str
-    # Below `raybootd.patches`. That of a job's patch has `install(patch)`, which is called as Ray is imported.
+    # Below `raybootd.patches`. If `on_import`, its `install(patch)` is called as a job's process imports Ray.
     module: str
     purpose: str
     processes: str
@@ -22,6 +22,7 @@ class Patch(NamedTuple):
     means: str = "a wrapper"
     # It was tested from this Ray up to NEWEST_TESTED.
     since: tuple[int, int] = OLDEST_TESTED
+    on_import: bool = True
 
 
 _LOAD_ACTOR_CLASS = "ray._private.function_manager:FunctionActorManager.load_actor_class"
@@ -63,6 +64,7 @@ IN_JOB = (
         "a worker's set-up, before the worker starts",
         "such a driver gives its node's address and GPUs to every worker, as under plain Ray",
         means="a script in place of Ray's `setup_worker.py`",
+        on_import=False,
     ),
     Patch(
         "last-exception",

@@ -25,7 +25,7 @@ class Instead(BaseException):
 
 
 def install(names: Collection[str]) -> None:
-    for patch in (patch for patch in table.IN_JOB if patch.name in names):
+    for patch in (patch for patch in table.IN_JOB if patch.name in names and patch.on_import):
         with guard(patch):
             importlib.import_module(f"raybootd.patches.{patch.module}").install(patch)
 

@@ -7,6 +7,7 @@ import hashlib
 import importlib.util
 import os
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ MOST_WAITING = 64
 WAITING_LIMIT = 1.0
 _MEMORY_MARK = "RAY_memory_usage_threshold"
 _NAMESPACE = b"raybootd-twins"
+_CPU = re.compile(r"CPU(_group_\w+)?")
 _ACTOR = re.compile(rb"^:actor_name:(\w+)", re.MULTILINE)
 
 
@@ -35,6 +37,8 @@ class WaitingActor(NamedTuple):
     is_helper: bool
     # Ray itself starts it again, for its `max_restarts`.
     is_restarting: bool
+    # What Ray will set OMP_NUM_THREADS to.
+    threads: int
 
 
 @functools.cache
@@ -68,39 +72,53 @@ def actor_class_of(pid: int, ray_logs: Path) -> str | None:
     return None
 
 
-async def _actors(connection: Connection, job: str, state: str) -> Sequence[Any]:
-    filters = {"job_id": bytes.fromhex(job), "state": state}
-    reply = await connection.call(names.GET_ACTORS, WAITING_LIMIT, limit=MOST_WAITING, filters=filters)
-    return list(reply.actor_table_data)
+class ActorQueries:
+    """Asking GCS about a job's actors, over one connection. Each query raises RayError."""
+
+    def __init__(self, server: Rpc) -> None:
+        self._connection = Connection(server)
+        self._one_at_a_time = asyncio.Lock()
+        # The last answer on pending actors: its job, when it was asked for, and the new and the restarting ones.
+        self._pending: tuple[str, float, list[Sequence[Any]]] = "", 0.0, []
+
+    async def _actors(self, job: str, state: str) -> Sequence[Any]:
+        filters = {"job_id": bytes.fromhex(job), "state": state}
+        reply = await self._connection.call(
+            names.GET_ACTORS, WAITING_LIMIT, limit=MOST_WAITING, filters=filters
+        )
+        return list(reply.actor_table_data)
+
+    async def waiting(self, job: str, node_id: str) -> list[WaitingActor]:
+        """Those for which this node's raylet may be starting a worker. Workers that start together share a query."""
+        wanted_at = time.monotonic()
+        async with self._one_at_a_time:
+            if self._pending[0] != job or self._pending[1] < wanted_at:
+                asked_at = time.monotonic()
+                queries = (self._actors(job, state) for state in ("PENDING_CREATION", "RESTARTING"))
+                self._pending = job, asked_at, await asyncio.gather(*queries)
+            new, again = self._pending[2]
+        rows = [*((row, False) for row in new), *((row, True) for row in again)]
+        # One whose constructor runs is still pending, but has its worker. A full page stands for those beyond it too.
+        if max(len(new), len(again)) < MOST_WAITING:
+            here = (one for one in rows if one[0].address.node_id.hex() == node_id)
+            rows = [one for one in here if not is_set(one[0].address.worker_id)]
+        return [_waiting(row, is_restarting) for row, is_restarting in rows]
+
+    async def is_restart(self, job: str, waiting: Sequence[WaitingActor]) -> bool:
+        """Whether one of the user's waiting actors takes the place of one that has died."""
+        own = [actor for actor in waiting if not actor.is_helper]
+        if any(actor.is_restarting for actor in own):
+            return True
+        dead = {row.class_name for row in await self._actors(job, "DEAD")}
+        return any(actor.class_name in dead for actor in own)
 
 
-async def waiting_actors(server: Rpc, job: str, node_id: str) -> list[WaitingActor]:
-    """Those of that job for which this node's raylet may be starting a worker. Raises RayError."""
-    connection = Connection(server)
-    new, again = await asyncio.gather(
-        *(_actors(connection, job, one) for one in ("PENDING_CREATION", "RESTARTING"))
+def _waiting(row: Any, is_restarting: bool) -> WaitingActor:
+    module = row.function_descriptor.python_function_descriptor.module_name
+    cpus = max((amount for name, amount in row.required_resources.items() if _CPU.fullmatch(name)), default=1)
+    return WaitingActor(
+        row.class_name, ray_names.is_helper(module, row.class_name), is_restarting, max(1, int(cpus))
     )
-    is_whole = max(len(new), len(again)) < MOST_WAITING and bool(node_id)
-    return [
-        WaitingActor(row.class_name, ray_names.is_helper(_module(row), row.class_name), rows is again)
-        for rows in (new, again)
-        for row in rows
-        # One whose constructor runs is still pending, but has its worker.
-        if not is_set(row.address.worker_id) and (not is_whole or row.address.node_id.hex() == node_id)
-    ]
-
-
-def _module(row: Any) -> str:
-    return str(row.function_descriptor.python_function_descriptor.module_name)
-
-
-async def is_restart(server: Rpc, job: str, waiting: Sequence[WaitingActor]) -> bool:
-    """Whether one of the user's waiting actors takes the place of one that has died. Raises RayError."""
-    own = [actor for actor in waiting if not actor.is_helper]
-    if any(actor.is_restarting for actor in own):
-        return True
-    dead = {row.class_name for row in await _actors(Connection(server), job, "DEAD")}
-    return any(actor.class_name in dead for actor in own)
 
 
 async def read_board(connection: Connection, known_version: bytes) -> tuple[bytes, bytes | None, list[str]]:

@@ -224,14 +224,17 @@ result = portrait(), torch.get_num_threads(), sorted(pools), os.environ["CUDA_VI
             assert given[:2] == [threads, [threads]]
             assert (len(given[2].split(",")), given[3], seen["copied"]) == (threads, rank, "of the job")
             del seen["variables"]["RANK"], seen["variables"]["CUDA_VISIBLE_DEVICES"]
+            # Until a process has its actor, it may be for either class.
+            assert seen["its import saw"]["variables"].pop("OMP_NUM_THREADS") in ("1", "2")
         assert [actor["result"][0] for actor in warm] == [actor["result"][0] for actor in cold]
         job.end()
 
     def test_a_task_does_not_pay_for_it_but_its_worker_imports_it_before_it_becomes_an_actor(self, host):
         job = Job(host)
         (task,) = job.ask("task")
-        actor = job.actor("import sys; result = 'slow' in sys.modules")
-        assert (task["result"], actor["result"]) == (False, True)
+        code = "import sys; result = sys.modules['slow'].SAW['variables']"
+        saw = job.actor(code, num_cpus=2, num_gpus=1)["result"]
+        assert (task["result"], saw["OMP_NUM_THREADS"], "CUDA_VISIBLE_DEVICES" in saw) == (False, "2", False)
         job.end()
 
 

@@ -108,6 +108,7 @@ def test_a_program_and_its_preloaded_library_see_the_same_in_a_twin(tmp_path, st
         ("import slow; raise KeyError(7)", "KeyError: 7"),
         ("import slow, atexit; atexit.register(print, 'at exit')", "at exit"),
         ("import slow; print(open('/proc/self/cmdline').read().split('\\0')[2])", "an argument"),
+        ("import sys; sys.stdout.reconfigure(encoding='utf-16-be'); print(end='\\u4f4b')", "OK"),
         ("import os; print(len(os.listdir('/proc/self/fd')))", "4"),
         (
             "import slow, multiprocessing as m\ndef f(): print(slow.VERSION)\n"
@@ -272,7 +273,8 @@ def test_the_folder_that_leads_the_commands_path_is_known(tmp_path, words, folde
 
 
 @pytest.mark.parametrize(
-    "line", ["sh train.sh", "uv run train.py", "PYTHON -S train.py", "PYTHON -I x.py", "PYTHON"]
+    "line",
+    ["sh train.sh", "uv run train.py", "PYTHON -S train.py", "PYTHON -I x.py", "PYTHON -s x.py", "PYTHON"],
 )
 def test_any_other_command_has_no_twin(line):
     assert command_python.first_folder(line.replace("PYTHON", sys.executable).split(), os.environ) is None
@@ -302,8 +304,9 @@ async def test_the_imports_that_take_seconds_are_named_as_preload_wants_them(tmp
     (packages / "outer" / "__init__.py").touch()
     (packages / "outer" / "model.py").write_text("import inner")
     (tmp_path / "mine.py").write_text("import outer.model")
+    (packages / "program.py").write_text("import mine, time; time.sleep(600)")
     env = os.environ | {"PYTHONPATH": str(packages)}
-    with subprocess.Popen([sys.executable, "-c", "import mine, time; time.sleep(600)"], env=env) as process:
+    with subprocess.Popen([sys.executable, "-m", "program"], env=env) as process:
         seconds = await advice.time_imports(process.pid, "")
         process.kill()
     assert "`--preload torch,outer.model` would have saved" in advice.advice(seconds, ["ray"], ["torch"])

@@ -372,8 +372,23 @@ async def test_an_actor_whose_constructor_runs_waits_for_no_worker(gcs):
     gcs.act(ONE, "Controller")
     gcs.act(ONE, "Helper", address={"node_id": NODE, "worker_id": b"\xff" * 28})
     gcs.GetAllActorInfo = lambda request: {"actor_table_data": gcs.actors * (request.filters.state == 1)}
-    waiting = await warm.waiting_actors(gcs.rpc, ONE.hex(), NODE.hex())
+    waiting = await warm.ActorQueries(gcs.rpc).waiting(ONE.hex(), NODE.hex())
     assert [actor.class_name for actor in waiting] == ["Helper"]
+
+
+async def test_workers_that_start_together_share_a_query_and_a_full_page_stands_for_more(gcs):
+    for _ in range(warm.MOST_WAITING):
+        gcs.act(ONE, "Engine", required_resources={"CPU_group_0_ab": 8})
+    asked = []
+
+    def answer(request):
+        asked.append(request)
+        return {"actor_table_data": gcs.actors * (request.filters.state == 1)}
+
+    gcs.GetAllActorInfo, queries = answer, warm.ActorQueries(gcs.rpc)
+    found = await asyncio.gather(*(queries.waiting(ONE.hex(), NODE.hex()) for _ in range(50)))
+    assert {(one[0].class_name, one[0].threads) for one in found} == {("Engine", 8)}
+    assert len(asked) <= 4
 
 
 def test_a_better_source_of_steps_silences_a_worse_one():

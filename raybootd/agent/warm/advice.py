@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
-from raybootd import patches
 from raybootd.agent.context import Context
 from raybootd.agent.warm.kinds import Board
 from raybootd.agent.warm.sharing import Sharing
@@ -18,6 +17,8 @@ from raybootd.keeper import tree
 
 PERIOD = 0.5
 MOST_SAMPLED = 2
+# An import that lasts longer is the job itself, running at a module's top level.
+LONGEST = 600.0
 # Less than this is not worth a line.
 WORTH_SAYING = 2.0
 # The imports are over once none was seen for this long. A worker may first wait for the others of its group.
@@ -60,20 +61,23 @@ class Adviser:
 async def time_imports(pid: int, python_path: str) -> dict[str, float]:
     """Seconds by module, in the order of their imports. `python_path` is the process's PYTHONPATH."""
     seconds: dict[str, float] = defaultdict(float)
-    sampled_at = importing_at = time.monotonic()
+    began = sampled_at = importing_at = time.monotonic()
     while sampled_at < importing_at + _quiet_time(seconds):
         await asyncio.sleep(PERIOD)
         try:
-            stacks = await asyncio.to_thread(threads.modules_being_run, pid)
+            stacks = await asyncio.to_thread(threads.modules_being_imported, pid)
         except threads.Unreadable:
             if tree.read(pid) is None:
                 break
             stacks = []
+        if sampled_at > began + LONGEST:
+            return {}
         before, sampled_at = sampled_at, time.monotonic()
         if module := next(filter(None, (outermost_library(stack, python_path) for stack in stacks)), None):
             seconds[module] += sampled_at - before
             importing_at = sampled_at
-    return seconds
+    # So is one that the process never got out of.
+    return seconds if importing_at < sampled_at else {}
 
 
 def _quiet_time(seconds: Mapping[str, float]) -> float:
@@ -82,8 +86,6 @@ def _quiet_time(seconds: Mapping[str, float]) -> float:
 
 def outermost_library(files: Sequence[str], python_path: str) -> str:
     """The module to name for a stack on which these files are being imported, the outermost first."""
-    # A worker's main program is among them.
-    files = [file for file in files if not file.endswith(patches.WORKER_SCRIPT)]
     installed = (found[1] for file in files if (found := _INSTALLED.fullmatch(file)))
     folders = list(filter(None, python_path.split(os.pathsep)))
     on_the_path = (

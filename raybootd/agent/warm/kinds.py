@@ -25,6 +25,8 @@ class Kind(Struct, frozen=True, kw_only=True):
     # The most such actors that one node has had at once: in all, and without Ray's helpers.
     count: int = 1
     of_the_user: int = 1
+    # The most CPUs that one of them has, as Ray gives it in OMP_NUM_THREADS. Known only under --preload.
+    threads: int = 1
     # The wall time at which a node last had one.
     seen: float = 0.0
 
@@ -52,7 +54,13 @@ def merged(boards: Iterable[Board], now: float, ended: Collection[str] = ()) -> 
             first = kinds.get(name, kind)
             seen = kind.seen if kind.seen > first.seen + KEPT_FOR / 5 else first.seen
             count, of_the_user = max(first.count, kind.count), max(first.of_the_user, kind.of_the_user)
-            kinds[name] = replace(first, count=count, of_the_user=of_the_user, seen=seen)
+            kinds[name] = replace(
+                first,
+                count=count,
+                of_the_user=of_the_user,
+                threads=max(first.threads, kind.threads),
+                seen=seen,
+            )
     wanted = (name for name, kind in kinds.items() if now < kind.seen + KEPT_FOR and kind.job not in ended)
     latest = sorted(wanted, key=lambda name: (-kinds[name].seen, name))[:MOST_KINDS]
     kept = sorted(advice.keys() - set(ended))[:MOST_KINDS]

@@ -29,8 +29,8 @@ from raybootd.host.threads import Lane
 from raybootd.keeper import wire
 from raybootd.patches.job.warm import variables as in_job
 from raybootd.rayctl import environment, handoff, warm
-from raybootd.rayctl.rpc import RayError, Rpc
-from raybootd.rayctl.warm import WaitingActor
+from raybootd.rayctl.rpc import RayError
+from raybootd.rayctl.warm import ActorQueries, WaitingActor
 
 FEATURE = "warm starts"
 PERIOD = 0.5
@@ -42,6 +42,7 @@ SAID_FOR = 60.0
 OFFER_LIMIT = 15.0
 # A helper's worker that starts cold has registered with its raylet by then.
 HELPER_START = 2.0
+ASK_FOR_ADVICE = 1.0
 
 
 class _Start(msgspec.Struct):
@@ -53,9 +54,9 @@ class _Start(msgspec.Struct):
 
 
 class _Answer(msgspec.Struct):
-    # The socket of the twin that is to take its place; and whether it imports --preload, should it start cold.
+    # The socket of the twin that is to take its place; and, should it start cold, with how many threads it imports --preload.
     twin: str | None = None
-    preload: bool = False
+    threads: int | None = None
 
 
 class WarmStarts:
@@ -68,9 +69,10 @@ class WarmStarts:
         self._workers = Workers(self._by_job)
         self._sharing = Sharing(context)
         self._lane = Lane()
+        self._queries = functools.lru_cache(maxsize=1)(ActorQueries)
         self._said: dict[str, float] = {}
         self._adviser = Adviser(context, self._sharing, self._preload)
-        self._cold_helper_at = float("-inf")
+        self._cold_helper_at = self._asked_at = float("-inf")
         self.counts = Counter(
             {(process, kind): 0 for process in ("worker", "driver") for kind in ("warm", "cold")}
         )
@@ -228,9 +230,14 @@ class WarmStarts:
         if not (self._preload or any(known)):
             self._count("worker", "a worker", "its job has had no actor with this runtime environment")
             return _Answer()
+        # Without --preload only a twin or advice needs GCS's answer, and a job may start workers all the time.
+        if not (self._preload or self.idle or time.monotonic() > self._asked_at + ASK_FOR_ADVICE):
+            self._count("worker", "a worker", "no twin is ready")
+            return _Answer()
+        self._asked_at = time.monotonic()
         try:
             waiting = await self._waiting_actors(
-                gcs := context.gcs(session), job, warm.node_id_of(start.argv)
+                gcs := self._queries(context.gcs(session)), job, warm.node_id_of(start.argv)
             )
         except RayError as error:
             self._count("worker", "a worker", f"GCS does not say what it is for: {error}")
@@ -239,7 +246,10 @@ class WarmStarts:
             return _Answer()
         self._twins.pause()
         of_the_user = [actor.class_name for actor in waiting if not actor.is_helper]
-        kind = replace(kind, train=all(actor.class_name in warm.OF_TRAIN for actor in waiting))
+        threads = max(actor.threads for actor in waiting) if self._preload else 1
+        kind = replace(
+            kind, train=all(actor.class_name in warm.OF_TRAIN for actor in waiting), threads=threads
+        )
         twin = self._choose(kind, bool(of_the_user)) if is_this_python else None
         title = f"a worker for {of_the_user[0] if of_the_user else 'a helper of Ray'}"
         if twin:
@@ -254,15 +264,15 @@ class WarmStarts:
             self._try_once(functools.partial(self._sample_actor, gcs, worker, start, kind, waiting, is_retry))
             if self._preload:  # its first twin need not wait for this one's imports
                 self._sharing.add(Board({self._key(kind, kind.train): kind}))
-        return _Answer(twin.socket if twin else None, bool(self._preload and of_the_user))
+        return _Answer(twin.socket if twin else None, threads if self._preload and of_the_user else None)
 
     def _key(self, kind: Kind, train: bool) -> str:
         return kinds.key(replace(kind, train=train), self._by_job)
 
-    async def _waiting_actors(self, gcs: Rpc, job: str, node_id: str) -> list[WaitingActor]:
+    async def _waiting_actors(self, gcs: ActorQueries, job: str, node_id: str) -> list[WaitingActor]:
         """A raylet gives its first worker to its first request. So a twin must not overtake a helper's cold start."""
         while True:
-            waiting = await warm.waiting_actors(gcs, job, node_id)
+            waiting = await gcs.waiting(job, node_id)
             is_mixed = len({actor.is_helper for actor in waiting}) == 2
             if not (is_mixed and self.idle and time.monotonic() < self._cold_helper_at + HELPER_START):
                 return waiting
@@ -289,12 +299,18 @@ class WarmStarts:
             await self._adviser.sample("", child.pid, env)
 
     async def _sample_actor(
-        self, gcs: Rpc, pid: int, start: _Start, kind: Kind, waiting: Sequence[WaitingActor], is_retry: bool
+        self,
+        gcs: ActorQueries,
+        pid: int,
+        start: _Start,
+        kind: Kind,
+        waiting: Sequence[WaitingActor],
+        is_retry: bool,
     ) -> None:
         job = kind.job if self._by_job else ""
         with contextlib.suppress(RayError):
             if self._adviser.wants_sample(job) and (
-                is_retry or await warm.is_restart(gcs, start.env[warm.JOB_VARIABLE], waiting)
+                is_retry or await gcs.is_restart(start.env[warm.JOB_VARIABLE], waiting)
             ):
                 await self._adviser.sample(
                     job, pid, start.env, ("ray", *wanted.rays_modules(kind, start.env))

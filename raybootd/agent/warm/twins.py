@@ -156,7 +156,10 @@ class Twins:
         if launched.returncode:
             return {"failed": f"its launcher has exited with code {launched.returncode}"}
         order = in_twin.Order(
-            socket=twin.socket, command_folder=wanted.command_folder, rays_modules=list(wanted.rays_modules)
+            socket=twin.socket,
+            command_folder=wanted.command_folder,
+            rays_modules=list(wanted.rays_modules),
+            threads=wanted.threads,
         )
         twin.link.write(json.dumps(order).encode() + b"\n")
         while twin in self.all and (line := await reader.readline()):
@@ -172,16 +175,18 @@ class Twins:
         return {}
 
     def _launch(self, wanted: Wanted, link: int) -> subprocess.CompletedProcess[bytes]:
-        quiet = subprocess.DEVNULL
-        return subprocess.run(
-            [sys.executable, "-P", "-m", _LAUNCHER, str(link), *wanted.argv],
-            env=wanted.env | {tree.OWNER: f"{_OWNER}:{self._state}"},
-            cwd=wanted.cwd or None,
-            stdin=quiet,
-            stdout=quiet,
-            stderr=quiet,
-            pass_fds=[link],
-        )
+        """Python notes at its start whether its streams can seek. Those of a pipe stay right for any other file."""
+        read, write = os.pipe()
+        with os.fdopen(read, "rb") as source, os.fdopen(write, "wb") as sink:
+            return subprocess.run(
+                [sys.executable, "-P", "-m", _LAUNCHER, str(link), *wanted.argv],
+                env=wanted.env | {tree.OWNER: f"{_OWNER}:{self._state}"},
+                cwd=wanted.cwd or None,
+                stdin=source,
+                stdout=sink,
+                stderr=sink,
+                pass_fds=[link],
+            )
 
     async def watch_memory(self) -> None:
         while True:

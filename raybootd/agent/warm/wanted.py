@@ -33,6 +33,7 @@ class Wanted:
     # As in `twin.Order`.
     command_folder: str | None = None
     rays_modules: tuple[str, ...] = ()
+    threads: int = 1
 
 
 def for_workers(known: dict[str, Kind], base: dict[str, str]) -> tuple[list[Wanted], str]:
@@ -55,6 +56,7 @@ def for_workers(known: dict[str, Kind], base: dict[str, str]) -> tuple[list[Want
                     env=variables.early(env, is_worker=True),
                     cwd=kind.cwd,
                     rays_modules=rays_modules(kind, env),
+                    threads=kind.threads,
                 )
             )
     return wanted, obstacle

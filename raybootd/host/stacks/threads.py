@@ -155,9 +155,13 @@ def _is_helper(dump: _Dump) -> bool:
     return len(dump.frames) > 1 and dump.frames[-2].filename.endswith("/multiprocessing/resource_tracker.py")
 
 
-def modules_being_run(pid: int) -> list[list[str]]:
-    """For each thread, the files whose top-level code it is running, the outermost first. Raises Unreadable."""
-    stacks = (reversed(dump.frames) for dump in _dump(pid, with_locals=False))
+def modules_being_imported(pid: int) -> list[list[str]]:
+    """For each thread, the files that it is importing, the outermost first. Raises Unreadable."""
+    # The main program's top level lies outside the first import.
+    stacks = (
+        itertools.dropwhile(lambda call: "importlib._bootstrap" not in call.filename, reversed(dump.frames))
+        for dump in _dump(pid, with_locals=False)
+    )
     return [[call.filename for call in stack if call.name == "<module>"] for stack in stacks]
 
 

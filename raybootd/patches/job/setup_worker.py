@@ -18,10 +18,6 @@ from typing import Any
 from raybootd.patches.job import node_variables
 
 
-def install(patch: object) -> None:
-    """Nothing is left to do in a worker: `node.children` has put this script into its raylet's command."""
-
-
 def plain_start(arguments: list[str]) -> tuple[dict[str, str], list[str]] | None:
     """The variables to set and the words to run, as Ray would have them. None if there is more to do than that."""
     parser = argparse.ArgumentParser(add_help=False)

@@ -28,26 +28,27 @@ def _prepare(manager: Any, job_id: Any, actor_creation_function_descriptor: Any)
     # Ray calls the same method for a handle to another actor.
     if worker.actor_id.is_nil() or worker.actors:
         return
-    if imports.pools_are_minimal:
-        imports.pools_are_minimal = False
-        _size_thread_pools(int(os.environ.get(imports.THREADS) or len(os.sched_getaffinity(0))))
+    threads = int(os.environ.get(imports.THREADS) or len(os.sched_getaffinity(0)))
     # An idle worker, which Ray had started for tasks.
-    if not imports.are_done and not is_helper(wanted.module_name, wanted.class_name):
-        imports.are_done = True
+    if not imports.are_done and imports.preload() and not is_helper(wanted.module_name, wanted.class_name):
         try:
-            imports.import_all(imports.preload())
+            imports.in_worker(threads)
         except imports.Failed as error:
             print(f"raybootd: --preload: {error}", file=sys.stderr)
+    if imports.assumed_threads not in (None, threads):
+        imports.assumed_threads = threads
+        _size_thread_pools(threads)
 
 
 def _size_thread_pools(threads: int) -> None:
     """Give the libraries that were imported early as many threads as they would take if imported now."""
-    if threads == 1:
-        return
     import threadpoolctl
 
-    threadpoolctl.threadpool_limits(threads)
-    if torch := sys.modules.get("torch"):
+    for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+        # As in OPENBLAS_NUM_THREADS, which outranks Ray's variable.
+        if f"{pool.internal_api.upper()}_NUM_THREADS" not in os.environ:
+            pool.set_num_threads(threads)
+    if (torch := sys.modules.get("torch")) and "MKL_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     if pyarrow := sys.modules.get("pyarrow"):
         pyarrow.set_cpu_count(threads)

@@ -12,7 +12,7 @@ def problem() -> str:
     for count, module in enumerate(modules, 1):
         os.environ[patches.PRELOAD] = ",".join(modules[:count])
         try:
-            imports.in_worker()
+            imports.in_worker(threads=1)
         except imports.Failed as error:
             return str(error)
         if imports.has_started_gpu():

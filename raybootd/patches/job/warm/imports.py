@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from raybootd import patches
@@ -13,9 +13,11 @@ THREADS = "OMP_NUM_THREADS"
 # Open only once a runtime has started, and has read which GPUs it may use. Asking NVML opens neither.
 _GPU_RUNTIMES = ("/dev/nvidia-uvm", "/dev/kfd")
 
-# Whether a worker's early imports were done, and whether their thread pools have yet to be sized.
+# Whether a worker's early imports were done; and the threads with which they were, unless the user has set those.
 are_done = False
-pools_are_minimal = False
+assumed_threads: int | None = None
+# A worker's variables as it started.
+at_start: dict[str, str] = {}
 
 
 class Failed(Exception):
@@ -28,27 +30,29 @@ def preload() -> list[str]:
 
 def in_command(folder: str) -> None:
     """`folder` is the one that Python will put first on `sys.path`, if any."""
-    with _path([folder] if folder else []), _without(variables.late(os.environ, is_worker=False)):
+    with _path([folder] if folder else []), _environment(dict.fromkeys(variables.late(os.environ, False))):
         import_all(preload())
 
 
-def in_worker(rays_modules: Sequence[str] = ()) -> None:
-    """Import Ray, then --preload, and then those of Ray's modules with which the actor's class would begin."""
-    global are_done, pools_are_minimal
-    # Ray sets it from the actor's CPUs, which are not known yet. `actor` then sizes the pools.
-    threads = {} if THREADS in os.environ else {THREADS: "1"}
-    are_done, pools_are_minimal = True, bool(threads)
+def in_worker(threads: int, rays_modules: Sequence[str] = ()) -> None:
+    """Import Ray, then --preload, and then those of Ray's modules with which the actor's class would begin.
+
+    The imports see the variables with which the worker started, also in one that has run tasks since. Ray sets
+    OMP_NUM_THREADS only for the actor, so `threads` stands in for it, and `actor` corrects the pools if that was wrong.
+    """
+    global are_done, assumed_threads
+    started = at_start or dict(os.environ)
+    are_done, assumed_threads = True, None if THREADS in started else threads
+    unset = variables.late(started, is_worker=True)
+    seen = {THREADS: str(threads)} | {name: value for name, value in started.items() if name not in unset}
     arguments, sys.argv[1:] = sys.argv[1:], []
-    os.environ.update(threads)
     try:
-        with _without(variables.late(os.environ, is_worker=True)):
+        with _environment(variables.changes(os.environ, seen)):
             import_all(["ray"])
             with _path(_drivers_folders()):
                 import_all([*preload(), *rays_modules])
     finally:
         sys.argv[1:] = arguments
-        for name, _ in threads.items() & os.environ.items():
-            del os.environ[name]
 
 
 def import_all(modules: Sequence[str]) -> None:
@@ -91,10 +95,25 @@ def _path(folders: list[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without(unset: dict[str, str]) -> Iterator[None]:
-    for name in unset:
-        del os.environ[name]
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """None unsets. What an import itself sets stays, unless these changes have hidden a value of that variable."""
+    before = {name: os.environ.get(name) for name in changes}
+    _change(changes)
     try:
         yield
     finally:
-        os.environ.update(unset)
+        _change(
+            {
+                name: old
+                for name, old in before.items()
+                if old is not None or os.environ.get(name) == changes[name]
+            }
+        )
+
+
+def _change(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

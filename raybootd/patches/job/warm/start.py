@@ -23,9 +23,10 @@ def run(command_folder: str | None) -> str | None:
             return twin.wait_for_a_start()
         if command_folder is not None:
             imports.in_command(command_folder)
-        elif _ask_agent().get("preload"):
-            imports.in_worker()
+        elif threads := _ask_agent().get("threads"):
+            imports.in_worker(threads)
         else:
+            imports.at_start.update(os.environ)
             # As a twin does. Ray adds to `sys.path`, whose order depends on whether the main program has begun.
             __import__("ray")
     except imports.Failed as error:

@@ -8,8 +8,10 @@ import importlib
 import os
 import re
 import select
+import signal
 import socket
 import sys
+import time
 from pathlib import Path
 from typing import NoReturn, TypedDict
 
@@ -29,6 +31,7 @@ class Order(TypedDict):
     # As `patches.COMMAND` for the command's twin, and None for a worker's.
     command_folder: str | None
     rays_modules: list[str]
+    threads: int
 
 
 class Start(TypedDict):
@@ -64,12 +67,13 @@ class _Twin:
         self._folders = [*sys.path, *os.environ.get(variables.FOLDERS, "").split(os.pathsep)]
         self._folders.append(order["command_folder"] or "")
         self._importable = [_modules_in(folder) for folder in self._folders]
-        self._files: dict[str, object] = {}
+        self._files: dict[str, tuple[int, int, int] | None] = {}
 
     def load(self) -> None:
+        began = time.time_ns()
         try:
             if (folder := self._order["command_folder"]) is None:
-                imports.in_worker(self._order["rays_modules"])
+                imports.in_worker(self._order["threads"], self._order["rays_modules"])
             else:
                 imports.in_command(folder)
         except imports.Failed as error:
@@ -82,20 +86,24 @@ class _Twin:
         )
         files = [sys.executable, *(names.get("__file__") for names in loaded)]
         self._files = {file: _stamp(file) for file in files if isinstance(file, str)}
+        now = time.time_ns()
+        if changed := [file for file, stamp in self._files.items() if stamp and began < stamp[-1] < now]:
+            self._end(failed=f"{changed[0]} has changed during its imports")
         process.show_arguments([TITLE])
 
     def _end(self, **news: object) -> NoReturn:
         with contextlib.suppress(OSError):
             wire.send(self._agent, news)
-        os._exit(0)
+        _die()
 
     def accept(self, listener: socket.socket) -> tuple[socket.socket, int]:
-        while self._agent not in select.select([self._agent, listener], [], [])[0]:
+        while True:
+            if self._agent in select.select([self._agent, listener], [], [])[0]:
+                _die()
             caller = listener.accept()[0]
             with contextlib.suppress(PermissionError):
                 return caller, wire.peer(caller)
             caller.close()
-        os._exit(0)
 
     def take_over(self, caller: socket.socket, pid: int) -> None:
         """The caller may have given up, and started cold. Then it never confirms, and only one of the two goes on."""
@@ -110,7 +118,8 @@ class _Twin:
             os.dup2(fd, target)
             os.close(fd)
         try:
-            refusal = self._difference(start, pid) or self._become(start, pid)
+            if not (refusal := self._difference(start, pid)):
+                self._become(start, pid)
         except Exception as error:  # noqa: BLE001  whatever fails here, the start must go on cold
             refusal = f"the twin failed: {error!r}"
         with contextlib.suppress(OSError):
@@ -118,7 +127,7 @@ class _Twin:
         if self._is_worker:
             wire.send(caller, refusal)
             if refusal:
-                os._exit(0)
+                _die()
             wire.receive(caller)
             caller.settimeout(None)
             process.end_with(caller)
@@ -142,7 +151,7 @@ class _Twin:
             (f"{file} has changed" for file, stamp in self._files.items() if _stamp(file) != stamp), ""
         )
 
-    def _become(self, start: Start, pid: int) -> str:
+    def _become(self, start: Start, pid: int) -> None:
         process.show_owner(start["env"][tree.OWNER])
         process.show_arguments(start["argv"])
         self._inherited.take_on(process.Inherited.of(pid), with_signals=self._is_worker)
@@ -151,7 +160,6 @@ class _Twin:
         if self._is_worker:
             sys.orig_argv[:], sys.argv[:] = start["argv"], start["argv"][1:]
         importlib.invalidate_caches()
-        return ""
 
     def _print_held_output(self) -> None:
         for fd, file in self._printed.items():
@@ -164,11 +172,17 @@ class _Twin:
                 output.write(held.read())
 
 
+def _die() -> NoReturn:
+    """With whatever its imports have started."""
+    os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
 def _is_module(value: object) -> bool:
     return issubclass(type(value), type(sys))
 
 
-def _stamp(file: str) -> object:
+def _stamp(file: str) -> tuple[int, int, int] | None:
     with contextlib.suppress(OSError):
         status = Path(file).stat()
         return status.st_ino, status.st_size, status.st_mtime_ns

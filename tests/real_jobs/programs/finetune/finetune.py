@@ -32,14 +32,15 @@ def log(file, **fields):
 
 
 class Timings(TrainerCallback):
-    def __init__(self, output):
-        self.output = output
+    def __init__(self, output, pause):
+        self.output, self.pause = output, pause
 
     def on_train_begin(self, args, state, control, **kwargs):
         log(self.output / "stages.jsonl", stage="checkpoint loaded", rank=args.process_index)
 
     def on_step_end(self, args, state, control, **kwargs):
         log(self.output / "steps.jsonl", step=state.global_step, rank=args.process_index)
+        time.sleep(self.pause)
 
 
 def make_dataset(tokenizer):
@@ -79,7 +80,7 @@ def train_func(config):
             model=model,
             args=arguments,
             train_dataset=make_dataset(tokenizer),
-            callbacks=[RayTrainReportCallback(), Timings(output)],
+            callbacks=[RayTrainReportCallback(), Timings(output, config["pause"])],
         )
         trainer = prepare_trainer(trainer)
         log(output / "stages.jsonl", stage="loading checkpoint", rank=rank)
@@ -108,6 +109,7 @@ def main():
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--max-failures", type=int, default=3, help="restarts by Ray Train; -1 for no limit")
+    parser.add_argument("--pause", type=float, default=0, help="seconds after each step, as if a GPU worked")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     log(args.output / "stages.jsonl", stage="driver")
