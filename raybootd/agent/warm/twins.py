@@ -30,6 +30,8 @@ MEMORY_MARGIN = 0.1
 MEMORY_POLL = 0.2
 # No twin is made for this long after a start, which needs the cores; and after a failure or a shortage of memory.
 PAUSE_AFTER_START, PAUSE_AFTER_FAILURE = 3.0, 15.0
+# While no core is free, the first pause is this much longer.
+PAUSE_WHILE_BUSY = 12.0
 MOST_FAILURES = 3
 _LAUNCHER = "raybootd.patches.job.warm.launcher"
 # The keeper's name for idle twins. It is longer than the names that they take on.
@@ -78,7 +80,8 @@ class Twins:
     def begin_next(self, wanted: Sequence[Wanted]) -> Twin | None:
         """The twin to `make` now, if any. Each kind gets its first before any gets its second."""
         loading = [twin for twin in self.all if not twin.ready]
-        if time.monotonic() < self._paused_until or (loading and not _has_core_beside(len(loading))):
+        paused_until = self._paused_until + (0 if spare_core.is_free() else PAUSE_WHILE_BUSY)
+        if time.monotonic() < paused_until or (loading and not _has_core_beside(len(loading))):
             return None
         have = Counter(twin.wanted.key for twin in self.all)
         # The size of a kind is known only once its first is ready.
