@@ -107,7 +107,7 @@ def as_text(key: str, value: object, where: str) -> str | list[str]:
         if isinstance(value, list | tuple):
             return [str(item) for item in value]
     elif isinstance(value, list | tuple):
-        if key in ("peers", "health_ignore"):
+        if OPTIONS[key].metavar == "LIST":
             return ",".join(map(str, value))
         if key.endswith("_args"):
             return shlex.join(map(str, value))

@@ -17,7 +17,7 @@ from raybootd.agent import command_python
 from raybootd.agent.warm import advice, kinds, twins
 from raybootd.agent.warm.kinds import Board, Kind
 from raybootd.agent.warm.wanted import Wanted
-from raybootd.config import values
+from raybootd.config import load, values
 from raybootd.keeper import spawn, tree
 from raybootd.patches.job.warm import variables
 from tests import libraries
@@ -285,6 +285,11 @@ def test_the_list_of_modules_is_read_as_people_type_it():
     for wrong in ("scikit-learn", "train.py", "a..b", "os;x"):
         with pytest.raises(ValueError, match="is not the name of a module"):
             values.modules(wrong)
+
+
+@pytest.mark.parametrize("key", ["preload", "patches", "retry_on"])
+def test_a_list_may_be_one_in_the_config_file_too(key):
+    assert load.as_text(key, ["a", "b"], "here") == "a,b"
 
 
 def test_kinds_add_up_across_nodes_and_go_with_their_job_or_in_time():
