@@ -11,7 +11,7 @@ from ipaddress import IPv4Network
 import pytest
 
 from raybootd.host import proxies
-from raybootd.rayctl import node_variables
+from raybootd.patches.job import node_variables
 from tests.conftest import need, need_module
 
 SUBNET = [IPv4Network("10.1.2.0/24")]

@@ -22,9 +22,10 @@ RELAY_HOST = "127.0.0.2"
 # In GCS's key-value store: by Ray's id of a job, the wall time of its last checkpoint.
 CHECKPOINTS_NAMESPACE = "raybootd-checkpoints"
 
-# Ray's actors that run none of the user's code: those that start with each run of Ray Train, and the others.
+# Ray's actors that run none of the user's code: those that start with each run of Ray Train, those that Ray's
+# libraries share among jobs, and the others.
 TRAIN_HELPERS = ("SynchronizationActor", "DatasetManager", "PlacementGroupCleaner", "PreemptionWatcher")
-OTHER_HELPERS = (
+SHARED_HELPERS = (
     "_StatsActor",
     "_StatsSummaryActor",
     "_MemActor",
@@ -34,10 +35,8 @@ OTHER_HELPERS = (
     "AutoscalingRequester",
     "ActorLocationTracker",
     "TrainStateActor",
-    "JobSupervisor",
-    "ServeController",
-    "ProxyActor",
 )
+OTHER_HELPERS = (*SHARED_HELPERS, "JobSupervisor", "ServeController", "ProxyActor")
 
 _SPOKEN = {
     GCS: "GCS",

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from raybootd.core.protocol import ray_names
+
 
 class Method(NamedTuple):
     """A gRPC method. Its messages are in work.proto."""
@@ -64,18 +66,7 @@ TRAIN_WORKER, DRAIN_WATCHER = "RayTrainWorker", "PreemptionWatcher"
 # Each of Ray Train's workers calls this once for each report.
 TRAIN_REPORT = "SynchronizationActor.broadcast_from_rank_zero"
 # Detached actors that Ray's libraries leave behind for the next job. They hold nobody's work.
-HELPERS = (
-    "_StatsActor",
-    "_StatsSummaryActor",
-    "_MemActor",
-    "_UsageCollectionActor",
-    "_AutoscalingCoordinatorActor",
-    "AutoscalingCoordinator",
-    "AutoscalingRequester",
-    "ActorLocationTracker",
-    "TrainStateActor",
-    "PlacementGroupCleaner",
-)
+HELPERS = (*ray_names.SHARED_HELPERS, "PlacementGroupCleaner")
 # Calls to these classes, and of these methods, go on while a job hangs.
 POLLED_CLASSES = (
     *HELPERS,
