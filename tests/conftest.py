@@ -13,6 +13,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from raybootd.errors import UsageError
+from raybootd.patches import table
+from raybootd.rayctl import internals
 from raybootd.rayctl.environment import check_store_support
 from tests.hardware import FakeGpus
 from tests.hosts import RIGS, ROOT, Net
@@ -54,6 +56,12 @@ def need_store():
         check_store_support(importlib.metadata.version("ray"))
     except UsageError as error:
         lacking(str(error))
+
+
+def need_patch(name):
+    """`make qualify` runs the tests on Rays that are older than some patches."""
+    if internals.installed() < table.BY_NAME[name].since:
+        pytest.skip(f"this Ray is older than the patch {name}")
 
 
 def need_cgroup_v1():

@@ -81,3 +81,9 @@ def failed_agent(folder: str) -> str | None:
 def mentions_sigterm(log: Path | None) -> bool:
     """The raylet and GCS catch SIGTERM, and exit with 0."""
     return log is not None and "SIGTERM" in end_of(log.with_suffix(".out"))
+
+
+def worker_pids(folder: str) -> set[int]:
+    """Of every worker that has run in that session on this node."""
+    last_words = (file.stem.rpartition("-")[2] for file in Path(folder).glob("worker-*.err"))
+    return {int(word) for word in last_words if word.isdecimal()}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.conftest import need_module, need_store
+from tests.conftest import need_module, need_patch
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, SMALL, until
 
 pytestmark = pytest.mark.qualifies
@@ -46,7 +46,7 @@ def test_a_workers_variables_its_coroutines_a_lost_host_and_the_last_exception(h
 
 
 def test_an_actor_with_no_cpu_keeps_off_a_bare_head(hosts):
-    need_store()
+    need_patch("bare-head")
     (host,) = net = hosts(1)
     program = """
 import json, ray
@@ -61,6 +61,7 @@ print(json.dumps(sorted(["raybootd/bare-head" in one["Labels"], one["NodeID"] in
 
 @pytest.mark.long
 def test_trains_controller_notes_a_checkpoint_and_no_other_report(hosts):
+    need_patch("train-checkpoints")
     need_module("pandas")
     (host,) = hosts(1)
     line = ("env", "RAYBOOTD_IN_JOB=train-checkpoints", "python", "-c", SAVES_ONCE)

@@ -19,7 +19,7 @@ from raybootd.net.relay import Relay
 from raybootd.patches import table
 from raybootd.patches.job import checkpoints, no_node, setup_worker, teardown, user
 from raybootd.rayctl import internals, warm
-from tests.conftest import need_module
+from tests.conftest import need_module, need_patch
 from tests.hosts import ROOT
 
 pytestmark = pytest.mark.qualifies
@@ -75,20 +75,15 @@ def python(*argv, on=EVERY_PATCH, cwd=None, **variables):
     return subprocess.run([sys.executable, *argv], env=env, cwd=cwd, capture_output=True, text=True)
 
 
-def needs_this_ray(name):
-    if internals.installed() < table.BY_NAME[name].since:
-        pytest.skip(f"this Ray is older than the patch {name}")
-
-
 def test_only_a_group_with_a_dead_worker_is_not_waited_for_and_the_users_setting_holds():
-    needs_this_ray("train-teardown")
+    need_patch("train-teardown")
     need_module("torch")
     ran = python("-c", TEAR_DOWN, teardown.TIMEOUT)
     assert ran.stdout.splitlines() == ["NoneType ValueError", f"NoneType ValueError {teardown.DEAD_WORKER}"]
 
 
 def test_trains_callback_stands_beside_the_users_and_needs_no_raybootd_in_the_controller(tmp_path):
-    needs_this_ray("train-checkpoints")
+    need_patch("train-checkpoints")
     program = """
         import ray.cloudpickle, ray.train
         from ray.train.v2._internal.callbacks.env_callback import _initialize_env_callbacks

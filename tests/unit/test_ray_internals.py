@@ -13,7 +13,7 @@ import grpc
 import pytest
 
 from raybootd.patches import table
-from raybootd.rayctl import arguments, internals, rpc, tls_files
+from raybootd.rayctl import arguments, internals, logs, rpc, tls_files
 from raybootd.rayctl.work import names
 from tests.conftest import need_module
 from tests.hosts import ROOT
@@ -242,3 +242,14 @@ async def test_tls_files_that_can_no_longer_be_read_do_not_make_a_server_seem_fr
     answers.append(await rpc.Rpc("127.0.0.1", port).healthy(30))
     await server.stop(None)
     assert answers == [True, True]
+
+
+def test_the_workers_of_a_session_are_known_after_they_have_ended(tmp_path):
+    for name in (
+        "worker-ab12-01000000-4711.err",
+        "worker-cd34-ffffffff-42.err",
+        "raylet.err",
+        "worker-x.err",
+    ):
+        (tmp_path / name).touch()
+    assert logs.worker_pids(str(tmp_path)) == {42, 4711}

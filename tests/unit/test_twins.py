@@ -216,6 +216,7 @@ def test_twins_share_no_seed(tmp_path):
 )
 def test_a_twin_whose_import_fails_is_given_up_after_three_tries(source, reason, monkeypatch):
     monkeypatch.setattr(twins, "PAUSE_AFTER_FAILURE", 0)
+    monkeypatch.setattr(twins, "PAUSE_WHILE_BUSY", 0)
     scene = Scene("import slow", source)
     assert [asyncio.run(scene.make()) for _ in range(3)] == [None] * 3
     assert scene.twins.begin_next([scene.wanted]) is None

@@ -182,13 +182,13 @@ class Children:
     async def _sweep(self, sweep: effects.Sweep) -> events.Swept:
         context = self._context
         self._rays.stop_watching(sweep.name)
-        family = []
+        family: set[int] = set()
         if sweep.gpus and gpus.has_driver():
-            family = await asyncio.to_thread(tree.leftovers, str(context.folders.state))
+            family = await asyncio.to_thread(_recent_pids, context.folders.state, sweep.name)
         self._keeper.tell("sweep", name=sweep.name)
         while sweep.name in self._told:
             await self._told_again.wait()
-        if ended := {p.pid for p in family if (now := tree.read(p.pid)) is None or now.state == "Z"}:
+        if ended := {pid for pid in family if (now := tree.read(pid)) is None or now.state == "Z"}:
             await self._await_gpu_release(ended)
         self._rays.release_ports(sweep.name)
         return events.Swept(sweep.name)
@@ -218,6 +218,15 @@ class Children:
             async with asyncio.timeout(TAIL_LIMIT):
                 exception = await self._context.disk.run(_last_exception, self._exception_file)
         return events.CommandLogRead(str(self._log(COMMAND)) if tail else None, tail, exception)
+
+
+def _recent_pids(state: Path, name: str) -> set[int]:
+    """This node's processes, and that Ray's former workers: one may have ended with its raylet a moment ago."""
+    pids = {process.pid for process in tree.leftovers(str(state))}
+    with contextlib.suppress(OSError):
+        if (progress := handoff.read_progress(state / name)) and progress.logs:
+            pids |= logs.worker_pids(progress.logs)
+    return pids
 
 
 def _last_exception(file: Path) -> str:
