@@ -78,6 +78,7 @@ def for_ray(context: Context) -> dict[str, str]:
     env |= consent.variables(os.getppid()) | context.ray_tls | _preload(context)
     if {"twins", "preload"} & set(environment.job_patches(plan)):
         env[warm.AGENT] = warm_socket(context)
+        env |= {warm.WITH_RAY: "1"} if environment.twins_can_import_ray() else {}
     if patches.PRELOAD in env and plan.command:
         folders = context.command_folder, str(Path.cwd())
         env[warm.FOLDERS] = os.pathsep.join(dict.fromkeys(filter(None, folders)))

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 OLDEST_TESTED = (2, 52)
 NEWEST_TESTED = (2, 61)
+# An older Ray reads a worker's job and raylet once, as its library is loaded. So a worker's twin cannot import it.
+RAY_IN_TWINS_SINCE = (2, 61)
 ALL, NONE = "all", "none"
 
 

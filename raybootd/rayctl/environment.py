@@ -30,7 +30,7 @@ STALE = re.compile(
     r"RAY_(ADDRESS|API_SERVER_ADDRESS|DASHBOARD_ADDRESS|REDIS_ADDRESS|AUTH_(MODE|TOKEN|TOKEN_PATH)|auth_mode|GCS_SERVER_PORT"
     r"|gcs_storage(_path)?|external_storage_namespace|ENABLE_WINDOWS_OR_OSX_CLUSTER|OVERRIDE_NODE_ID_FOR_TESTING"
     r"|JOB_ID|RAYLET_PID|JOB_CONFIG_JSON_ENV_VAR|CLIENT_MODE|FAKE_CLUSTER|ENABLE_GCS_LEADER_ELECTION)"
-    r"|RAYBOOTD_(WITHOUT_NODE|IN_JOB|EARLY_IMPORTS|EARLY_PATH|AGENT_SOCKET|ENDS_DEAD_CALLS|AVOIDS_BARE_HEAD)"
+    r"|RAYBOOTD_(WITHOUT_NODE|IN_JOB|EARLY_IMPORTS|EARLY_PATH|EARLY_RAY|AGENT_SOCKET|ENDS_DEAD_CALLS|AVOIDS_BARE_HEAD)"
 )
 
 
@@ -106,6 +106,11 @@ def job_patches(plan: Plan) -> list[str]:
         "train-checkpoints": s.requeue,
     }
     return [name for name in chosen_patches(plan).names if needed.get(name, True)]
+
+
+@functools.cache
+def twins_can_import_ray() -> bool:
+    return internals.release(ray_version()) >= table.RAY_IN_TWINS_SINCE
 
 
 def preload(plan: Plan) -> tuple[str, ...]:

@@ -51,6 +51,7 @@ _OWN_VARIABLES = (
     patches.PRELOAD,
     warm.AGENT,
     warm.FOLDERS,
+    warm.WITH_RAY,
     no_node.VARIABLE,
     *(f"RAYBOOTD_JOB_{name}" for name in ("RANK", "COUNT", "ADDRESS")),
 )

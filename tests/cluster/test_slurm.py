@@ -183,7 +183,9 @@ def test_ray_sub_gives_nemo_rl_what_it_relies_on_and_survives_a_requeue(slurm):
     until(lambda: slurm.login.sh(f"squeue --noheader --jobs {job.id} --format %T") == "PENDING\n")
     slurm.login.run("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     assert job.ended() == 0
-    seen = json.loads(job.read("{}-1-logs/ray-driver.log").splitlines()[-1])
+    seen = json.loads(
+        next(line for line in job.read("{}-1-logs/ray-driver.log").splitlines() if line.startswith("{"))
+    )
     head, worker = (seen["nodes"][name]["Resources"] for name in ("node0", "node1"))
     assert (head["CPU"], head["ray_head"], head.keys() & {"GPU", "worker_units", "topo_rank"}) == (
         4,

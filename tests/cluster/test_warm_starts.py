@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from raybootd.rayctl.environment import twins_can_import_ray
 from tests import libraries
 from tests.conftest import need_module, open_net
 from tests.hosts import JOBS, NO_DASHBOARD, RAYBOOTD, until
@@ -102,6 +103,8 @@ def journal(host):
 
 def differences(one, other):
     """Of two portraits, as short as can be."""
+    if isinstance(one, list) and isinstance(other, list) and set(one) != set(other):
+        return sorted(set(one) - set(other)), sorted(set(other) - set(one))
     if not (isinstance(one, dict) and isinstance(other, dict)):
         return one, other
     return {
@@ -154,6 +157,8 @@ class Job:
 
 @pytest.mark.qualifies
 def test_by_default_an_actor_cannot_tell_a_twin_which_has_imported_none_of_its_libraries(hosts):
+    if not twins_can_import_ray():
+        pytest.skip("this Ray has twins only with --preload")
     (host,) = net = hosts(1)
     agent = host.start(RAYBOOTD, "serve", *ROOMY, *NO_DASHBOARD, env=install_libraries(net))
     host.raybootd("wait")
@@ -194,14 +199,15 @@ class TestPreload:
     def host():
         need_module("torch")
         with open_net(1) as net:
-            line = ("--preload", "slow,torch", *ROOMY, *NO_DASHBOARD)
+            line = ("--preload", "slow,torch,ray.util.queue", *ROOMY, *NO_DASHBOARD)
             net[0].start(RAYBOOTD, "serve", *line, env=install_libraries(net))
             net[0].raybootd("wait", "--timeout", "240s")
             yield net[0]
 
     def test_classes_made_at_once_start_alike_warm_or_cold_each_with_its_threads_gpus_and_rank(self, host):
         code = """
-import numpy, os, threadpoolctl, torch
+import numpy, os, sys, threadpoolctl, torch
+assert 'ray.util.queue' in sys.modules
 pools = {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
 result = portrait(), torch.get_num_threads(), sorted(pools), os.environ["CUDA_VISIBLE_DEVICES"], os.environ["RANK"]
 """
@@ -224,9 +230,15 @@ result = portrait(), torch.get_num_threads(), sorted(pools), os.environ["CUDA_VI
             assert given[:2] == [threads, [threads]]
             assert (len(given[2].split(",")), given[3], seen["copied"]) == (threads, rank, "of the job")
             del seen["variables"]["RANK"], seen["variables"]["CUDA_VISIBLE_DEVICES"]
+            # An older Ray needs two variables as it is loaded, and gives a worker no process group of its own.
+            if not twins_can_import_ray():
+                del seen["leads its group"]
+                for name in ("RAY_JOB_ID", "RAY_RAYLET_PID"):
+                    seen["its import saw"]["variables"].pop(name, None)
             # Until a process has its actor, it may be for either class.
             assert seen["its import saw"]["variables"].pop("OMP_NUM_THREADS") in ("1", "2")
-        assert [actor["result"][0] for actor in warm] == [actor["result"][0] for actor in cold]
+        for one, other in zip(warm, cold, strict=True):
+            assert not (found := differences(one["result"][0], other["result"][0])), str(found)
         job.end()
 
     def test_a_task_does_not_pay_for_it_but_its_worker_imports_it_before_it_becomes_an_actor(self, host):

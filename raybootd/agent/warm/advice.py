@@ -14,6 +14,7 @@ from raybootd.agent.warm.kinds import Board
 from raybootd.agent.warm.sharing import Sharing
 from raybootd.host.stacks import threads
 from raybootd.keeper import tree
+from raybootd.rayctl import environment
 
 PERIOD = 0.5
 MOST_SAMPLED = 2
@@ -44,7 +45,7 @@ class Adviser:
             return
         self._sampling += 1
         try:
-            seconds = await time_imports(pid, env.get("PYTHONPATH", ""))
+            seconds = await time_imports(pid, env.get("PYTHONPATH", ""), environment.twins_can_import_ray())
         finally:
             self._sampling -= 1
         if text := advice(seconds, warm_modules, self._preload):
@@ -58,7 +59,7 @@ class Adviser:
         self._said = set(known)
 
 
-async def time_imports(pid: int, python_path: str) -> dict[str, float]:
+async def time_imports(pid: int, python_path: str, with_ray: bool = True) -> dict[str, float]:
     """Seconds by module, in the order of their imports. `python_path` is the process's PYTHONPATH."""
     seconds: dict[str, float] = defaultdict(float)
     began = sampled_at = importing_at = time.monotonic()
@@ -72,6 +73,8 @@ async def time_imports(pid: int, python_path: str) -> dict[str, float]:
             stacks = []
         if sampled_at > began + LONGEST:
             return {}
+        if not with_ray:  # name what Ray imports, in place of Ray
+            stacks = [[file for file in stack if "/ray/" not in file] for stack in stacks]
         before, sampled_at = sampled_at, time.monotonic()
         if module := next(filter(None, (outermost_library(stack, python_path) for stack in stacks)), None):
             seconds[module] += sampled_at - before

@@ -9,7 +9,7 @@ from raybootd import patches
 from raybootd.agent.warm.kinds import Kind
 from raybootd.launchers import slurm_job
 from raybootd.patches.job import no_node
-from raybootd.patches.job.warm import twin, variables
+from raybootd.patches.job.warm import imports, twin, variables
 from raybootd.rayctl import warm
 
 DRIVER = "the command"
@@ -41,7 +41,9 @@ def for_workers(known: dict[str, Kind], base: dict[str, str]) -> tuple[list[Want
     wanted, obstacle = [], ""
     for key, kind in sorted(known.items(), key=lambda item: -item[1].of_the_user):
         env = {name: value for name, value in (base | kind.env).items() if value is not None}
-        if kind.cwd and not Path(kind.cwd).is_dir():
+        if variables.WITH_RAY not in env and not imports.not_rays(env.get(patches.PRELOAD, "ray").split(",")):
+            obstacle = "with this Ray a twin can import only other libraries, and --preload names none"
+        elif kind.cwd and not Path(kind.cwd).is_dir():
             obstacle = "the job's working_dir is not on this node yet"
         elif _has_customize(env):
             obstacle = "the job has a sitecustomize or usercustomize, which a twin would run"

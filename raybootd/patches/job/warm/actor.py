@@ -7,7 +7,7 @@ from typing import Any
 from raybootd import patches
 from raybootd.core.protocol.ray_names import is_helper
 from raybootd.patches import wrapping
-from raybootd.patches.job.warm import imports
+from raybootd.patches.job.warm import imports, variables
 from raybootd.patches.table import Patch
 
 _is_installed = False
@@ -29,10 +29,12 @@ def _prepare(manager: Any, job_id: Any, actor_creation_function_descriptor: Any)
     if worker.actor_id.is_nil() or worker.actors:
         return
     threads = int(os.environ.get(imports.THREADS) or len(os.sched_getaffinity(0)))
-    # An idle worker, which Ray had started for tasks.
-    if not imports.are_done and imports.preload() and not is_helper(wanted.module_name, wanted.class_name):
+    if imports.preload() and not is_helper(wanted.module_name, wanted.class_name):
         try:
-            imports.in_worker(threads)
+            if not imports.are_done:  # an idle worker, which Ray had started for tasks
+                imports.in_worker(threads)
+            if variables.WITH_RAY not in os.environ:
+                imports.import_all(imports.preload())
         except imports.Failed as error:
             print(f"raybootd: --preload: {error}", file=sys.stderr)
     if imports.assumed_threads not in (None, threads):

@@ -13,6 +13,7 @@ def problem() -> str:
         os.environ[patches.PRELOAD] = ",".join(modules[:count])
         try:
             imports.in_worker(threads=1)
+            imports.import_all([module])
         except imports.Failed as error:
             return str(error)
         if imports.has_started_gpu():

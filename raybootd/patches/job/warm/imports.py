@@ -28,6 +28,10 @@ def preload() -> list[str]:
     return list(filter(None, os.environ.get(patches.PRELOAD, "").split(",")))
 
 
+def not_rays(modules: Sequence[str]) -> list[str]:
+    return [module for module in modules if module.partition(".")[0] != "ray"]
+
+
 def in_command(folder: str) -> None:
     """`folder` is the one that Python will put first on `sys.path`, if any."""
     with _path([folder] if folder else []), _environment(dict.fromkeys(variables.late(os.environ, False))):
@@ -43,14 +47,15 @@ def in_worker(threads: int, rays_modules: Sequence[str] = ()) -> None:
     global are_done, assumed_threads
     started = at_start or dict(os.environ)
     are_done, assumed_threads = True, None if THREADS in started else threads
-    unset = variables.late(started, is_worker=True)
+    with_ray = variables.WITH_RAY in started
+    unset = variables.late(started, is_worker=True).keys() - (() if with_ray else variables.RAYS_OWN)
     seen = {THREADS: str(threads)} | {name: value for name, value in started.items() if name not in unset}
     arguments, sys.argv[1:] = sys.argv[1:], []
     try:
         with _environment(variables.changes(os.environ, seen)):
-            import_all(["ray"])
+            import_all(["ray"] if with_ray else [])
             with _path(_drivers_folders()):
-                import_all([*preload(), *rays_modules])
+                import_all([*preload(), *rays_modules] if with_ray else not_rays(preload()))
     finally:
         sys.argv[1:] = arguments
 
@@ -65,7 +70,7 @@ def import_all(modules: Sequence[str]) -> None:
 
 def read_rays_settings_again() -> None:
     """Ray's library has read RAY_JOB_ID and RAY_RAYLET_PID as it was loaded, when they were unset."""
-    if library := sys.modules.get("ray._raylet"):
+    if variables.WITH_RAY in os.environ and (library := sys.modules.get("ray._raylet")):
         library.Config.initialize("")
 
 

@@ -80,6 +80,8 @@ class _Twin:
             self._end(failed=str(error))
         if imports.has_started_gpu():
             self._end(failed="its imports start CUDA")
+        if self._is_worker and "ray._raylet" in sys.modules and variables.WITH_RAY not in os.environ:
+            self._end(failed="a module of --preload imports Ray, which a twin can do only with a later Ray")
         # Not `getattr`, which makes a lazy module load.
         loaded = (
             object.__getattribute__(one, "__dict__") for one in [*sys.modules.values()] if _is_module(one)

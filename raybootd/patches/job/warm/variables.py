@@ -6,6 +6,9 @@ from collections.abc import Mapping
 # In a raylet's environment: the name of its agent's socket, and the folders that Ray will add for the command's workers.
 AGENT = "RAYBOOTD_AGENT_SOCKET"
 FOLDERS = "RAYBOOTD_EARLY_PATH"
+# Set there if Ray itself is among a worker's early imports. Otherwise Ray must find its own variables when it is loaded.
+WITH_RAY = "RAYBOOTD_EARLY_RAY"
+RAYS_OWN = ("RAY_JOB_ID", "RAY_RAYLET_PID")
 
 # These name one job, raylet or head, which a twin cannot know. They are unset during the early imports, warm or cold.
 _OF_ONE_START = (
