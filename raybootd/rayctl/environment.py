@@ -147,7 +147,7 @@ def for_ray(plan: Plan, token: str, loopback: bool) -> dict[str, str]:
     # From a network file system Ray's own agents can take minutes to start.
     tuning["RAY_agent_register_timeout_ms"] = "300000"
     # A worker registers only after --preload. Ray would end a slow one after a minute, and start the next.
-    tuning |= {"RAY_worker_register_timeout_seconds": "900"} if preload(plan) else {}
+    tuning |= {"RAY_worker_register_timeout_seconds": "300"} if preload(plan) else {}
     # Or Prometheus would need the token, with which it could run code.
     tuning["RAY_AUTH_SKIP_METRICS"] = "1"
     if _is_large(plan):
