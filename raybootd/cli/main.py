@@ -1,5 +1,6 @@
 """The entry point."""
 
+import contextlib
 import importlib
 import os
 import signal
@@ -27,4 +28,10 @@ def main() -> NoReturn:
         code = 128 + signal.SIGINT
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
+    if ray := sys.modules.get("ray"):
+        # Under TLS, the gRPC inside Ray would hold up this exit for 2 s, and print a warning after our last line.
+        ray.shutdown()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)
     sys.exit(code)

@@ -70,7 +70,7 @@ class TestTheRecord:
         self.seen(net, lambda job: not job.holds)
 
     def test_a_submitted_job_steps_by_the_pattern_and_has_its_time_after_a_signal(self, net):
-        submit(net[0], "talks", f"echo; python {JOBS / 'work.py'} talk; exit $?")
+        submit(net[0], "talks", f"echo; python {JOBS / 'work.py'} talk; exit")
         job = self.seen(net, lambda job: job.id == "talks" and job.step_source == "pattern" and job.ray_ids)
         assert (job.user, job.submitted) == ("grace", True)
         look(net[0], "signal", "talks", int(signal.SIGTERM))
