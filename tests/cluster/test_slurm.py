@@ -182,7 +182,7 @@ def test_ray_sub_gives_nemo_rl_what_it_relies_on_and_survives_a_requeue(slurm):
     slurm.login.run("scontrol", "requeue", job.id)
     until(lambda: slurm.login.sh(f"squeue --noheader --jobs {job.id} --format %T") == "PENDING\n")
     slurm.login.run("scontrol", "update", f"JobId={job.id}", "StartTime=now")
-    assert job.ended() == 0
+    assert job.ended() == 0, job.read() + job.read("{}-1-logs/ray-driver.log")
     seen = json.loads(
         next(line for line in job.read("{}-1-logs/ray-driver.log").splitlines() if line.startswith("{"))
     )

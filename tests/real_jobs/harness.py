@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -29,6 +30,8 @@ HAS_TWINS = not re.search(r"--no-warm-start|--patches[ =](?!all|\S*twins)", shle
 MODEL = os.environ.get("REAL_JOBS_MODEL")
 # Seconds for a job to get under way, or to end. A real model on a CPU takes far longer.
 PATIENCE = 3000 if MODEL else 400
+# Ray Train replaces a worker that is paused for much longer. Three hosts' twins may need more on two cores.
+LONGEST_PAUSE = 45
 
 
 @functools.cache
@@ -161,14 +164,15 @@ def run_through_faults(net, job, faults):
 
 
 def _await_twins(nodes, worker, pid):
-    """The host and pid of each twin, once `status` says that a restart would be warm; None if memory is too short.
+    """The host and pid of each twin, once `status` says that a restart would be warm; None if it does not in time.
 
     A small job would be over before that, so its process on `worker` is paused meanwhile.
     """
+    deadline = time.monotonic() + LONGEST_PAUSE
 
     def settled():
         status = worker.status()
-        return (status.get("warm") or "memory" in (status.get("warm_remark") or "")) and status
+        return (status.get("warm") or time.monotonic() > deadline) and status
 
     worker.signal(pid, signal.SIGSTOP)
     status = until(settled, PATIENCE, every=3)
