@@ -289,6 +289,7 @@ VARIABLES = (
     "RAY_ENABLE_GCS_LEADER_ELECTION",
     "RAY_GCS_SERVER_PORT",
     "RAY_JOB_ID",
+    "RAY_RAYLET_PID",
     "RAY_memory_usage_threshold",
     "RAY_AUTH_SKIP_METRICS",
     "RAY_TRAIN_CALLBACKS",
